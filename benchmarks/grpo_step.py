@@ -1,0 +1,132 @@
+"""One GRPO step, ours and stock TRL's. The last line is JSON; `ratio` compares seconds per sampled token."""
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import workloads
+
+
+def problems(args):
+    examples = workloads.gsm8k(args, "train")
+    wanted = examples[: args.prompts * (args.steps + 1)]
+    # A long prompt is its question after others, different for each.
+    return [
+        replace(
+            one, question=" ".join([*(e.question for e in examples[-(at + 1) * 30 :][: args.preamble]), one.question])
+        )
+        for at, one in enumerate(wanted)
+    ]
+
+
+def ours(args):
+    from rewardline.records import metrics
+    from rewardline.rewards.rubric import Rewards
+    from rewardline.training.grpo import GrpoJob, GrpoRun
+
+    grpo = {"max_steps": args.steps + 1, "learning_rate": 1e-6, "prompts_per_step": args.prompts}
+    grpo |= {"group_size": args.group, "max_new_tokens": args.new_tokens}
+    params, task, toolbox, policy, card = workloads.our_setup(
+        args, grpo=grpo, rewards={"random": "given:random"}, audit={"enabled": False}
+    )
+    folder, started = Path(tempfile.mkdtemp()), time.perf_counter()
+    rewards = Rewards.of(params, {"given:random": workloads.random_reward})
+    run = GrpoRun(
+        GrpoJob(
+            policy,
+            task,
+            toolbox,
+            problems(args),
+            [],
+            params.grpo,
+            rewards,
+            card,
+            folder,
+            0,
+            0,
+            params.scoring,
+            params.audit,
+        )
+    )
+    score = run.rubric.score
+
+    def score_all(groups, step):
+        # A cut-off completion earns nothing, which would leave groups without signal. Here every row must train.
+        return score([[replace(episode, stop_reason="stop") for episode in group] for group in groups], step)
+
+    run.rubric.score = score_all
+    clock, seconds = workloads.step_clock()
+    run.trainer.add_callback(clock)
+    run.run(folder / "adapter")
+    warm = metrics.read(folder / metrics.TRAINING)[1:]
+    assert all(row["trained_share"] == 1 for row in warm)
+    return {
+        "s": fmean(seconds[1:]),
+        "first_s": seconds[0],
+        "startup_s": time.perf_counter() - started - sum(seconds),
+        "tokens": fmean(row["length"] for row in warm) * args.prompts * args.group,
+        "sampling_s": fmean(row["seconds/sampling"] for row in warm),
+        "gradient_s": fmean(row["seconds/gradient"] for row in warm),
+        "rewards_and_records_s": fmean(row["seconds/rewards"] + row["seconds/records"] for row in warm),
+        "logprob_gap": fmean(row["logprob_gap"] for row in warm),
+    }
+
+
+def stock(args):
+    model, lora, options = workloads.stock_setup(args)
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    from rewardline.tasks.gsm8k import Gsm8k
+
+    sampling = []
+
+    class Timed(GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            started = time.perf_counter()
+            batch = super()._generate_and_score_completions(inputs)
+            sampling.append((int(batch["completion_mask"].sum()), time.perf_counter() - started))
+            return batch
+
+    rows = args.prompts * args.group
+    micro = min(rows, args.stock_batch or {"cpu": 4, "gpu": 32}[args.workload])
+    config = GRPOConfig(
+        **options,
+        max_steps=args.steps + 1,
+        num_generations=args.group,
+        max_completion_length=args.new_tokens,
+        per_device_train_batch_size=micro,
+        gradient_accumulation_steps=rows // micro,
+        pad_to_multiple_of=None,
+    )
+    prompts = Dataset.from_list([{"prompt": Gsm8k().messages(example)} for example in problems(args)])
+    clock, seconds = workloads.step_clock()
+    Timed(model, workloads.random_reward, config, prompts, peft_config=lora, callbacks=[clock]).train()
+    tokens, sampling_s = (fmean(column) for column in zip(*sampling[1:], strict=True))
+    step = fmean(seconds[1:])
+    return {
+        "s": step,
+        "first_s": seconds[0],
+        "tokens": tokens,
+        "sampling_s": sampling_s,
+        "gradient_s": step - sampling_s,
+    }
+
+
+if __name__ == "__main__":
+    parser = workloads.parser(__doc__)
+    parser.add_argument("--prompts", type=int)
+    parser.add_argument("--group", type=int, default=8)
+    parser.add_argument("--new-tokens", type=int)
+    parser.add_argument("--preamble", type=int, default=0, help="questions put before each; 12 give about 800 tokens")
+    parser.add_argument("--steps", type=int, default=2, help="warm steps, after the first")
+    parser.add_argument("--stock-batch", type=int, help="rows per micro-batch of stock's gradient pass")
+    args = parser.parse_args()
+    args.prompts = args.prompts or {"cpu": 8, "gpu": 32}[args.workload]
+    args.new_tokens = args.new_tokens or {"cpu": 192, "gpu": 256}[args.workload]
+    results = workloads.compare(args, {"ours": ours, "stock": stock})
+    if {"ours_s", "stock_s"} <= results.keys():
+        results["ratio"] = results["stock_s"] / results["stock_tokens"] / (results["ours_s"] / results["ours_tokens"])
+    workloads.report(results)

@@ -1,0 +1,325 @@
+"""Every setting of `params.yaml`. `docs/settings.md` is generated from this file."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from rewardline.config.rewards import REFERENCE, RewardSpec, Section, check_ranking, parse_rewards
+from rewardline.errors import suggest
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+Schedule = Literal["constant", "linear", "cosine"]
+Format = Literal["own", "boxed", "free"]
+TASKS = ("gsm8k", "countdown")
+TOOLS = ("answer", "calculator")
+
+
+class Model(Section):
+    name: Name = "Qwen/Qwen3-0.6B"
+    """A model on the Hugging Face Hub, or a folder."""
+    revision: Name | None = None
+    """A branch, tag or commit on the Hub. Empty follows the main branch."""
+    thinking: bool = False
+    """The chat template's thinking mode. Refused for a template without one."""
+
+
+class Prompt(Section):
+    system: str | None = None
+    """The system message. Empty leaves it to the chat template."""
+    answer_marker: Literal["Final Answer:", "####"] = "Final Answer:"
+    """What the last line of a `gsm8k` answer starts with. verl's rewards expect `####`."""
+
+
+class Puzzles(Section):
+    train: Count = 20000
+    """Puzzles for training and validation."""
+    test: Count = 1000
+    """Puzzles for the test split."""
+    numbers: list[Annotated[int, Field(ge=2, le=5)]] = Field([3, 4], min_length=1)
+    """How many numbers a puzzle may have."""
+    largest: Count = 99
+    """The largest number."""
+    largest_target: Count = 100
+    """The largest target."""
+    operators: Annotated[str, Field(pattern=r"^[-+*/]{1,4}$")] = "+-*/"
+    """The operators that the generator uses. The grader always accepts all four."""
+    tries: Annotated[int, Field(ge=0, le=8)] = 2
+    """The most failed tries that an SFT trace shows before its solution."""
+    seed: Seed = 0
+    """Seeds the generator. Runs with different top-level seeds see the same puzzles."""
+
+
+class Data(Section):
+    source: Name | None = None
+    """A file, a folder of train and test files, or a Hub data set. Empty lets the task make its own."""
+    subset: Name | None = None
+    """The Hub data set's configuration. Empty takes `main` or the default one."""
+    revision: Name | None = None
+    """A branch, tag or commit of the Hub data set."""
+    columns: dict[Literal["question", "answer", "solution", "nums", "target"], Name] = {}
+    """Your column for each of ours, such as `{question: problem}`."""
+    max_samples: Count | None = None
+    """The most training examples to keep."""
+    validation_samples: Count = 256
+    """Examples cut from train for validation; at most a fifth of it."""
+    countdown: Puzzles = Puzzles()
+
+
+class Lora(Section):
+    enabled: bool = True
+    """False trains every weight."""
+    rank: Count = 16
+    """The adapter's rank."""
+    alpha: Count = 32
+    """The update is scaled by alpha / rank."""
+    target_modules: Literal["all-linear"] | Annotated[list[Name], Field(min_length=1)] = "all-linear"
+    """The layers to adapt, such as `[q_proj, v_proj]`."""
+
+
+class Sft(Section):
+    enabled: bool = True
+    """False starts GRPO from the base model. So does data without worked solutions."""
+    learning_rate: Positive = 3e-4
+    """The peak rate."""
+    schedule: Schedule = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_steps: Whole = 5
+    """Steps over which the rate rises from zero."""
+    epochs: Positive = 1.0
+    """Passes over the examples."""
+    batch_size: Count = 16
+    """Examples per update, over all processes. Memory does not limit it."""
+    max_samples: Count | None = None
+    """The most examples to train on."""
+    min_accuracy: Share | None = None
+    """Stop before GRPO if validation accuracy after SFT is below this."""
+
+
+class Guards(Section):
+    no_signal_steps: Count | None = 30
+    """Stop after this many batches in a row in which no group had signal. Empty turns it off."""
+    collapse: Share | None = 0.5
+    """Stop when validation accuracy loses this share of its best while reward rises. Empty turns it off."""
+
+
+class Grpo(Section):
+    max_steps: Count = 200
+    """Optimizer updates."""
+    learning_rate: Positive = 3e-5
+    """The peak rate. Full fine-tuning wants about 1e-6."""
+    schedule: Schedule = "constant"
+    """With `constant`, raising `max_steps` continues a finished run."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises from zero."""
+    prompts_per_step: Count = 32
+    """Problems per batch, over all processes. Memory does not limit it."""
+    group_size: Annotated[int, Field(ge=2, le=256)] = 8
+    """Completions per problem."""
+    max_new_tokens: Count = 512
+    """Tokens per episode, tool replies included. A completion cut off here earns nothing."""
+    temperature: Positive = 1.0
+    """Of sampling and of the loss."""
+    kl: Annotated[float, Field(ge=0)] = 0.0
+    """The weight of the KL term against the policy that GRPO starts from."""
+    loss: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "vespo", "luspo"] = "dapo"
+    """TRL's loss variant."""
+    importance_sampling: Literal["token", "sequence"] = "token"
+    """Where the probability ratio is taken. `luspo` needs `sequence`."""
+    updates_per_batch: Count = 1
+    """Updates on each sampled batch. Clipping acts from the second on."""
+    clip_low: Positive = 0.2
+    """The ratio is clipped at 1 minus this."""
+    clip_high: Positive = 0.2
+    """The ratio is clipped at 1 plus this."""
+    scale_rewards: Literal["none", "group", "batch"] = "none"
+    """Divide advantages by a deviation. `group` makes the smallest gap in reward as strong as the largest."""
+    curriculum: bool = False
+    """Draw problems by their measured pass rate, so that fewer groups carry no signal."""
+    validate_every: Count = 20
+    """Steps between validations. The best validated step becomes the adapter."""
+    seed: Seed | None = None
+    """Seeds GRPO alone, so that several seeds share one SFT adapter. Empty uses `seed`."""
+    replay: Name | None = None
+    """A `reward_versions.json` to follow step by step, in place of `rewards`."""
+    guards: Guards = Guards()
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.max_steps % self.updates_per_batch or self.validate_every % self.updates_per_batch:
+            raise ValueError("grpo.max_steps and grpo.validate_every must be multiples of grpo.updates_per_batch")
+        for name in self.changed("clip_low", "clip_high"):
+            if self.updates_per_batch == 1:
+                raise ValueError(f"grpo.{name} has no effect with one update per batch; raise grpo.updates_per_batch")
+            if self.loss in ("sapo", "vespo") or (self.loss, name) == ("cispo", "clip_low"):
+                raise ValueError(f"grpo.{name} has no effect with grpo.loss: {self.loss}")
+        needed = {"luspo": "sequence", "vespo": "token"}.get(self.loss, self.importance_sampling)
+        if self.importance_sampling != needed:
+            raise ValueError(f"grpo.loss: {self.loss} needs grpo.importance_sampling: {needed}")
+        if self.warmup_steps >= self.max_steps:
+            raise ValueError("grpo.warmup_steps must be below grpo.max_steps")
+        return self
+
+
+class Scoring(Section):
+    timeout: Positive = 10.0
+    """Seconds that one call of your reward function may take."""
+    workers: Count | None = None
+    """Processes per reward function. Empty means one per core, up to 8."""
+    max_failed_share: Share = 0.25
+    """Stop when rewards fail for more than this share of the rollouts of the last five batches."""
+
+
+class Audit(Section):
+    enabled: bool = True
+    """Audit the rewards before GRPO."""
+    allow: list[Name] = []
+    """Exploits, by their name in the audit's table, that do not stop the run."""
+
+
+class Turns(Section):
+    tools: list[Name] = []
+    """`answer`, `calculator`, or your function or class as `tools.py:name`."""
+    interaction: bool = False
+    """Answer a wrong attempt with a request to try again."""
+    max_turns: Annotated[int, Field(ge=2, le=64)] = 4
+    """The model's turns per episode."""
+    timeout: Positive = 10.0
+    """Seconds that one call of a tool may take."""
+    max_reply_chars: Annotated[int, Field(ge=100)] = 1000
+    """A longer reply is replaced by an error message."""
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.tools or self.interaction)
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        for tool in self.tools:
+            if tool not in TOOLS and not REFERENCE.fullmatch(tool):
+                raise ValueError(f"{tool!r} is neither a built-in tool nor `file.py:name`. {suggest(tool, TOOLS)}")
+        for name in [] if self.enabled else self.changed("max_turns", "timeout", "max_reply_chars"):
+            raise ValueError(f"turns.{name} has no effect without turns.tools or turns.interaction")
+        return self
+
+
+class Evaluate(Section):
+    max_samples: Count | None = None
+    """The most test problems, from the first on."""
+    max_new_tokens: Count | None = None
+    """Tokens per answer, the same for every arm. Empty takes `grpo.max_new_tokens`, but at least 256."""
+    samples: Whole = 0
+    """Sampled answers per test problem, for pass@k and the majority vote. Accuracy is always greedy."""
+    temperature: Positive = 0.7
+    """Of those samples."""
+    baseline_formats: list[Format] = Field(["own", "boxed", "free"], min_length=1)
+    """Answer formats that each baseline tries on validation; it keeps its best."""
+    few_shot: Whole = 0
+    """Above 0, adds the arm `few_shot` with this many worked examples."""
+    champion: bool = False
+    """Adds the registry's champion as an arm."""
+
+
+class Runtime(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` takes bf16 where the hardware does it fast."""
+    fast: bool = True
+    """False always takes the plain path: `generate` and the model's own forward pass."""
+    compile: bool | None = None
+    """Use `torch.compile`. Empty does so from 50 million parameters on, given a C++ compiler."""
+    memory_gb: Positive | None = None
+    """A cap on each process's memory, on the GPU if there is one. Empty takes what is free."""
+    processes: Count = 1
+    """Data-parallel processes on each host; one per GPU."""
+    hosts: Count = 1
+    """Hosts that share the work. The others run `rewardline join`."""
+    address: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = None
+    """`host:port` of the first host, where the others find it."""
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
+    """Time between checkpoints."""
+
+
+class Tracking(Section):
+    experiment: Name = "rewardline"
+    """The MLflow experiment."""
+    registered_model: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """The name in MLflow's registry. Empty takes the experiment's."""
+
+
+class Params(BaseModel):
+    model_config = ConfigDict(Section.model_config)
+
+    seed: Seed = 0
+    """Seeds the adapter, the order of examples and sampling."""
+    task: Name = "gsm8k"
+    """`gsm8k` (any question with a number or a short text as its answer), `countdown`, or `task.py:MyTask`."""
+    model: Model = Model()
+    prompt: Prompt = Prompt()
+    data: Data = Data()
+    lora: Lora = Lora()
+    sft: Sft = Sft()
+    grpo: Grpo = Grpo()
+    rewards: dict[str, RewardSpec] = Field({"accuracy": 1.0}, validate_default=True)  # type: ignore[dict-item]
+    """Each reward's weight, or its settings. See [rewards](rewards.md)."""
+    scoring: Scoring = Scoring()
+    audit: Audit = Audit()
+    turns: Turns = Turns()
+    evaluate: Evaluate = Evaluate()
+    runtime: Runtime = Runtime()
+    tracking: Tracking = Tracking()
+    user: dict[str, Any] = {}
+    """Anything that your own stages read. Rewardline only records it."""
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _rewards(cls, value: Any) -> Any:
+        return parse_rewards(value)
+
+    @field_validator("task")
+    @classmethod
+    def _task(cls, value: str) -> str:
+        if value not in TASKS and not REFERENCE.fullmatch(value):
+            raise ValueError(f"{value!r} is neither a built-in task nor `file.py:Class`. {suggest(value, TASKS)}")
+        return value
+
+    @property
+    def evaluation_tokens(self) -> int:
+        return self.evaluate.max_new_tokens or max(256, self.grpo.max_new_tokens)
+
+    @property
+    def registered_model(self) -> str:
+        return self.tracking.registered_model or re.sub(r"[^\w.-]+", "-", self.tracking.experiment)
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        world = self.runtime.processes * self.runtime.hosts
+        generated = self.task == "countdown" and self.data.source is None
+        builtins = {spec.function for spec in self.rewards.values()}
+        for impossible, message in [
+            (self.data.changed("countdown") and not generated, "data.countdown needs task: countdown, no data.source"),
+            (
+                self.data.source is None and self.data.changed("subset", "revision", "columns"),
+                "data.subset, data.revision and data.columns need a data.source",
+            ),
+            ("equation" in builtins and self.task == "gsm8k", "the equation reward needs task: countdown"),
+            (self.task == "countdown" and "step" in builtins, "the step reward needs task: gsm8k"),
+            (self.task == "countdown" and self.prompt.changed("answer_marker"), "prompt.answer_marker needs task: gsm8k"),
+            ("tool_steps" in builtins and not self.turns.tools, "the tool_steps reward needs turns.tools"),
+            (self.sft.min_accuracy is not None and not self.sft.enabled, "sft.min_accuracy needs sft.enabled: true"),
+            (self.evaluate.changed("temperature") and not self.evaluate.samples, "evaluate.temperature needs evaluate.samples"),
+            (self.grpo.prompts_per_step % world, f"grpo.prompts_per_step must be a multiple of the {world} processes"),
+            (self.sft.batch_size % world, f"sft.batch_size must be a multiple of the {world} processes"),
+            ((self.runtime.hosts > 1) != bool(self.runtime.address), "runtime.hosts above 1 and runtime.address go together"),
+            (self.runtime.compile and not self.runtime.fast, "runtime.compile needs runtime.fast: true"),
+        ]:  # fmt: skip
+            if impossible:
+                raise ValueError(message)
+        check_ranking(self.rewards)
+        return self

@@ -1,0 +1,61 @@
+"""Sequences packed as a prefix tree, so that what they share is computed once.
+
+A group shares its prompt, a batch its system message, and similar completions their opening words.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Nodes in depth-first order, padded to whole blocks. Node q sees node k when k <= q < ends[k]."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    ends: np.ndarray
+    paths: list[np.ndarray]
+    """For each sequence, the node of each of its tokens."""
+
+
+def grow(sequences: Sequence[list[int]]) -> Tree:
+    tokens: list[int] = []
+    positions: list[int] = []
+    path = np.empty(0, np.int64)
+    paths = [path] * len(sequences)
+    ends = np.arange(1, sum(map(len, sequences)) + BLOCK + 1)
+    for index, shared in _in_order(sequences):
+        sequence = sequences[index]
+        paths[index] = path = np.concatenate([path[:shared], len(tokens) + np.arange(len(sequence) - shared)])
+        tokens += sequence[shared:]
+        positions += range(shared, len(sequence))
+        ends[path] = len(tokens)
+    padding = [0] * (-len(tokens) % BLOCK if tokens else BLOCK)
+    return Tree(np.array(tokens + padding), np.array(positions + padding), ends[: len(tokens + padding)], paths)
+
+
+def split(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
+    """Indexes of the sequences, in batches whose trees have at most `budget` nodes, or hold one sequence."""
+    batches: list[list[int]] = []
+    nodes = 0
+    for index, shared in _in_order(sequences):
+        nodes += len(sequences[index]) - shared
+        if not batches or nodes > budget:
+            batches.append([])
+            nodes = len(sequences[index])
+        batches[-1].append(index)
+    return batches
+
+
+def _in_order(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
+    """Each index in dictionary order, with how many tokens its sequence shares with the one before."""
+    previous: list[int] = []
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        differences = (at for at, (a, b) in enumerate(zip(previous, sequence, strict=False)) if a != b)
+        yield index, next(differences, len(previous))
+        previous = sequence

@@ -1,0 +1,32 @@
+"""A stage's curves: one JSON line per step."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from rewardline.storage import FORMAT, checked, write_text
+
+TRAINING = "metrics.jsonl"
+VALIDATION = "validation.jsonl"
+
+
+def append(path: Path, step: int, values: dict[str, Any]) -> dict[str, Any]:
+    row = {"step": step, "time": round(time.time(), 3)}
+    row |= {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}
+    with path.open("a") as file:
+        file.write(json.dumps({"format": FORMAT, **row}) + "\n")
+    return row
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """Every whole line; the last may be half written."""
+    try:
+        return [checked(json.loads(line), path) for line in path.read_bytes().split(b"\n")[:-1]]
+    except FileNotFoundError:
+        return []
+
+
+def write(path: Path, rows: list[dict[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps({"format": FORMAT, **row}) + "\n" for row in rows))

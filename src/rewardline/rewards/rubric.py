@@ -1,0 +1,135 @@
+"""A rubric weighs rewards and keeps every component."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+from rewardline import sources
+from rewardline.config.rewards import RewardSpec
+from rewardline.config.schema import Params, Scoring
+from rewardline.errors import RewardlineError
+from rewardline.rewards import builtin, signatures
+from rewardline.types import Episode, digest
+from rewardline.workers import WorkerPool
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """One version of the rewards: their settings and the code behind them."""
+
+    specs: dict[str, RewardSpec]
+    code: sources.Snapshot = field(default_factory=dict)
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """Functions given as objects, as from a notebook, by their `function` reference."""
+
+    @classmethod
+    def of(cls, params: Params, functions: dict[str, Callable[..., Any]] | None = None) -> Self:
+        specs = dict(params.rewards)
+        if params.turns.tools and not any(spec.function == "tool_steps" for spec in specs.values()):
+            specs["tool_steps"] = RewardSpec(function="tool_steps")
+        references = {spec.function for spec in specs.values() if not spec.is_built_in} - set(functions or ())
+        return cls(specs, sources.snapshot(sorted(references)), functions or {})
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls({name: RewardSpec.model_validate(spec) for name, spec in record["rewards"].items()}, record["code"])
+
+    def record(self) -> dict[str, Any]:
+        specs = {name: spec.model_dump(mode="json", exclude_defaults=True) for name, spec in self.specs.items()}
+        return {"rewards": specs, "code": self.code}
+
+    @property
+    def digest(self) -> str:
+        return digest(self.record())
+
+
+@dataclass
+class Score:
+    components: dict[str, float] = field(default_factory=dict)
+    """Before weighting. A reward that failed is absent."""
+    extras: dict[str, float] = field(default_factory=dict)
+    log: str = ""
+    error: str = ""
+    total: float | None = None
+    """None if any reward failed: the rollout is then left out."""
+
+
+class Rubric:
+    def __init__(self, rewards: Rewards, scoring: Scoring | None = None) -> None:
+        self.rewards, scoring = rewards, scoring or Scoring()
+        self.pools: dict[str, WorkerPool] = {}
+        self.kinds: dict[str, signatures.Kind] = {}
+        for name, spec in rewards.specs.items():
+            if spec.is_built_in:
+                continue
+            given = rewards.functions.get(spec.function)
+            load = partial(_itself, given) if given else partial(sources.load, spec.function, rewards.code)
+            self.pools[name] = WorkerPool(partial(signatures.serve, load), scoring.workers, scoring.timeout)
+            started = self.pools[name].call([], 0)
+            if started.failure:
+                self.close()
+                reason = started.error.rpartition("RewardlineError: ")[2]
+                raise RewardlineError(f"The reward {name} cannot be used. {reason}")
+            self.kinds[name] = started.value
+
+    def weights(self, step: int) -> dict[str, float]:
+        return {name: spec.weight_at(step) for name, spec in self.rewards.specs.items()}
+
+    def score(self, groups: Sequence[Sequence[Episode]], step: int = 1) -> list[list[Score]]:
+        """The episodes of a group share an example. One that was cut off earns nothing from any reward."""
+        scores = [[Score() for _ in group] for group in groups]
+        jobs = []
+        for group, group_scores in zip(groups, scores, strict=True):
+            finished = []
+            for episode, score in zip(group, group_scores, strict=True):
+                for name, spec in self.rewards.specs.items():
+                    if episode.truncated:
+                        score.components[name] = 0.0
+                    elif spec.is_built_in:
+                        score.components[name] = builtin.FUNCTIONS[spec.function](episode, spec)
+                if self.pools and not episode.truncated:
+                    finished.append((signatures.describe(episode), score))
+            for name, kind in self.kinds.items():
+                batches = [finished] if kind == "trl" else [[one] for one in finished]
+                jobs += [(name, batch) for batch in batches if batch]
+        for name, pool in self.pools.items():
+            threads = ThreadPoolExecutor(pool.size)
+            try:
+                list(threads.map(partial(self._ask, name, step, []), [batch for one, batch in jobs if one == name]))
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
+        weights = self.weights(step)
+        for score in (score for group_scores in scores for score in group_scores if not score.error):
+            score.total = sum(weights[name] * score.components[name] for name in weights)
+        return scores
+
+    def close(self) -> None:
+        for pool in self.pools.values():
+            pool.close()
+
+    def _ask(self, name: str, step: int, hangs: list[str], batch: list[tuple[dict[str, Any], Score]]) -> None:
+        # A reward that always hangs would otherwise cost its time limit once per rollout.
+        if len(hangs) >= 4 * self.pools[name].size:
+            for _, score in batch:
+                score.error += f"{name}: not called, after {len(hangs)} calls that hung. {hangs[0]}\n"
+            return
+        result = self.pools[name].call([rollout for rollout, _ in batch], step)
+        if result.failure == "timeout":
+            hangs.append(result.error)
+        elif result.failure and len(batch) > 1:  # find out which rollouts it fails on, and keep the others
+            for one in batch:
+                self._ask(name, step, hangs, [one])
+            return
+        for (_, score), value in zip(batch, result.value or [result.error] * len(batch), strict=True):
+            score.log += result.printed
+            if isinstance(value, str):
+                score.error += f"{name}: {value}\n"
+            else:
+                score.components[name] = value[0]
+                score.extras |= {f"{name}/{key}": number for key, number in value[1].items()}
+
+
+def _itself(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function

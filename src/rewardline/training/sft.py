@@ -1,0 +1,62 @@
+"""The SFT warm start."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from trl import SFTConfig
+
+from rewardline.card import Card
+from rewardline.config.schema import Sft
+from rewardline.engine import ranks
+from rewardline.policy.model import Policy
+from rewardline.records import metrics
+from rewardline.records.progress import Progress
+from rewardline.rollout.demonstrations import tokenize
+from rewardline.training import checkpoints, loop
+from rewardline.training.trl_trainers import PackedSFTTrainer
+
+LOGGED = ("loss", "grad_norm", "learning_rate", "examples_per_second")
+
+
+def train_sft(
+    policy: Policy,
+    rows: list[dict[str, Any]],
+    settings: Sft,
+    card: Card,
+    folder: Path,
+    seed: int = 0,
+    checkpoint_seconds: float = 60,
+) -> None:
+    """Train the policy on rows in the SFT layout. `folder` gets the checkpoints and the curve, and is resumed from."""
+    examples = tokenize(rows[: settings.max_samples], policy.chat)
+    steps = math.ceil(settings.epochs * math.ceil(len(examples) / settings.batch_size))
+    options = loop.arguments(policy, settings, folder, seed)
+    config = SFTConfig(
+        **options | {"warmup_steps": min(settings.warmup_steps, steps // 2)},
+        max_steps=steps,
+        per_device_train_batch_size=settings.batch_size // ranks.count(),
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    trainer = PackedSFTTrainer(
+        policy.model, config, train_dataset=Dataset.from_list(examples), processing_class=policy.chat.tokenizer
+    )
+    longest = max(len(example["input_ids"]) for example in examples)
+    loop.equip(trainer, policy, int(0.8 * loop.spare_memory(policy)), longest, "Remove the longest examples")
+
+    def rewind() -> int:
+        start = checkpoints.newest_whole(folder)
+        metrics.write(folder / metrics.TRAINING, metrics.read(folder / metrics.TRAINING)[:start])
+        return start
+
+    start = ranks.on_first(rewind)
+    progress = Progress("sft", steps, start)
+
+    def on_step(step: int, logs: dict[str, Any]) -> None:
+        if ranks.index() == 0:
+            metrics.append(folder / metrics.TRAINING, step, {name: logs.get(name) for name in LOGGED})
+            progress.update(step, f"loss {logs['loss']:.3f}")
+
+    loop.train(trainer, card, start, checkpoint_seconds, on_step)
