@@ -28,11 +28,9 @@ def ours(args):
 
     grpo = {"max_steps": args.steps + 1, "learning_rate": 1e-6, "prompts_per_step": args.prompts}
     grpo |= {"group_size": args.group, "max_new_tokens": args.new_tokens}
-    params, task, toolbox, policy, card = workloads.our_setup(
-        args, grpo=grpo, rewards={"random": "given:random"}, audit={"enabled": False}
-    )
+    params, task, toolbox, policy, card = workloads.our_setup(args, grpo=grpo, audit={"enabled": False})
     folder, started = Path(tempfile.mkdtemp()), time.perf_counter()
-    rewards = Rewards.of(params, {"given:random": workloads.random_reward})
+    rewards = Rewards.from_settings({"random": workloads.random_reward})
     run = GrpoRun(
         GrpoJob(
             policy,

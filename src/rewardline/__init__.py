@@ -21,6 +21,12 @@ _HOMES = {
     "Grade": "types",
     "RewardlineError": "errors",
     "Task": "tasks.base",
+    "Gsm8kTool": "rollout.tools",
+    "RLTrainingTool": "tool",
+    "format_math_dataset": "tool",
+    **dict.fromkeys(
+        ("audit_rewards", "build_reward", "evaluate", "format_data", "load_data", "to_examples", "train"), "api"
+    ),
 }
 __all__ = list(_HOMES)
 

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from rewardline.config.schema import Model, Prompt, Turns
 from rewardline.errors import RewardlineError
-from rewardline.storage import read_record, write_record
+from rewardline.storage import content_digest, read_record, write_record
+from rewardline.types import digest
 
 FILE = "rewardline.json"
 
@@ -30,3 +31,9 @@ class Card(BaseModel):
         if not (folder / FILE).is_file():
             raise RewardlineError(f"{folder} holds no adapter made by Rewardline: it has no {FILE}.")
         return cls.model_validate(read_record(folder / FILE))
+
+
+def weights_digest(folder: Path) -> str:
+    """The same for two folders that answer alike, however each came about."""
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("adapter_config.json")])
+    return digest([Card.load(folder).model_dump(mode="json", exclude={"origin"}), *map(content_digest, files)])

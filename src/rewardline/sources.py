@@ -51,8 +51,9 @@ def snapshot(references: Iterable[str]) -> Snapshot:
 
 def load(reference: str, code: Snapshot | None = None) -> Any:
     """The object that a reference names, from the snapshot's text even if the files have changed since."""
-    code = code or snapshot([reference])
     place, _, name = reference.rpartition(":")
+    if not code or (place.endswith(".py") and Path(place).as_posix() not in code):
+        code = snapshot([reference])
     finder = _SnapshotFinder(code)
     sys.meta_path.insert(0, finder)  # it stays, for imports inside functions
     try:
@@ -69,7 +70,7 @@ def load(reference: str, code: Snapshot | None = None) -> Any:
         raise RewardlineError(f"{reference} cannot be loaded:\n{traceback.format_exc(-3)}") from None
 
 
-class _SnapshotFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class _SnapshotFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     def __init__(self, code: Snapshot) -> None:
         self.sources = {Path(path).resolve(): source for path, source in code.items()}
         self.files: dict[str, Path] = {}

@@ -93,6 +93,14 @@ class Episode:
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0
 
+    @classmethod
+    def of_text(
+        cls, example: Example, text: str, grade: Grade, tokens: list[int], cut_off: bool = False, prompt: str = ""
+    ) -> "Episode":
+        """For a completion that our sampler did not write."""
+        stop_reason: Literal["length", "stop"] = "length" if cut_off else "stop"
+        return cls(example, prompt, [Turn(text)], grade, grade, stop_reason, [], tokens, [True] * len(tokens))
+
     @property
     def text(self) -> str:
         return "\n".join(turn.text for turn in self.turns)

@@ -3,16 +3,17 @@
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from rewardline.config.rewards import RewardSpec
+from rewardline.config.rewards import RewardsOnly, RewardSpec
 from rewardline.config.schema import Params
 from rewardline.errors import RewardlineError, suggest
 
 MOST_BYTES = 2**20
+M = TypeVar("M", bound=BaseModel)
 
 
 def load_params(path: Path = Path("params.yaml")) -> Params:
@@ -20,8 +21,17 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
 
 
 def validate(settings: Any, origin: str = "the settings") -> Params:
+    return _checked(Params, settings, origin)
+
+
+def validate_rewards(rewards: Any) -> dict[str, RewardSpec]:
+    """The `rewards` section by itself, without the checks that look at the other sections."""
+    return _checked(RewardsOnly, {"rewards": rewards}, "the rewards").rewards
+
+
+def _checked(model: type[M], settings: Any, origin: str) -> M:
     try:
-        return Params.model_validate(settings)
+        return model.model_validate(settings)
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem) for problem in error.errors())
         raise RewardlineError(f"Fix {origin}:\n" + "\n".join(f"  {line}" for line in problems)) from None

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rewardline.errors import suggest
 
@@ -94,6 +94,13 @@ def parse_rewards(value: Any) -> Any:
             spec = {"function": key, **(spec if isinstance(spec, dict) else {"weight": spec})}
         specs[name] = spec
     return specs
+
+
+RewardSpecs = Annotated[dict[str, RewardSpec], BeforeValidator(parse_rewards)]
+
+
+class RewardsOnly(Section):
+    rewards: RewardSpecs
 
 
 def check_ranking(rewards: dict[str, RewardSpec]) -> None:

@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from rewardline.config.rewards import REFERENCE, RewardSpec, Section, check_ranking, parse_rewards
+from rewardline.config.rewards import REFERENCE, RewardSpecs, Section, check_ranking
 from rewardline.errors import suggest
 
 Count = Annotated[int, Field(ge=1)]
@@ -41,7 +41,7 @@ class Puzzles(Section):
     """Puzzles for training and validation."""
     test: Count = 1000
     """Puzzles for the test split."""
-    numbers: list[Annotated[int, Field(ge=2, le=5)]] = Field([3, 4], min_length=1)
+    numbers: list[Annotated[int, Field(ge=2, le=5)]] = Field(default=[3, 4], min_length=1)
     """How many numbers a puzzle may have."""
     largest: Count = 99
     """The largest number."""
@@ -211,18 +211,24 @@ class Turns(Section):
 class Evaluate(Section):
     max_samples: Count | None = None
     """The most test problems, from the first on."""
-    max_new_tokens: Count | None = None
-    """Tokens per answer, the same for every arm. Empty takes `grpo.max_new_tokens`, but at least 256."""
+    max_new_tokens: Count = 512
+    """Tokens per answer: the same for every arm, and for GRPO's validation."""
     samples: Whole = 0
     """Sampled answers per test problem, for pass@k and the majority vote. Accuracy is always greedy."""
     temperature: Positive = 0.7
     """Of those samples."""
-    baseline_formats: list[Format] = Field(["own", "boxed", "free"], min_length=1)
+    baseline_formats: list[Format] = Field(default=["own", "boxed", "free"], min_length=1)
     """Answer formats that each baseline tries on validation; it keeps its best."""
     few_shot: Whole = 0
     """Above 0, adds the arm `few_shot` with this many worked examples."""
     champion: bool = False
     """Adds the registry's champion as an arm."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.changed("temperature") and not self.samples:
+            raise ValueError("evaluate.temperature has no effect without evaluate.samples")
+        return self
 
 
 class Runtime(Section):
@@ -240,8 +246,6 @@ class Runtime(Section):
     """Data-parallel processes on each host; one per GPU."""
     hosts: Count = 1
     """Hosts that share the work. The others run `rewardline join`."""
-    address: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = None
-    """`host:port` of the first host, where the others find it."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
     """Time between checkpoints."""
 
@@ -253,9 +257,7 @@ class Tracking(Section):
     """The name in MLflow's registry. Empty takes the experiment's."""
 
 
-class Params(BaseModel):
-    model_config = ConfigDict(Section.model_config)
-
+class Params(Section):
     seed: Seed = 0
     """Seeds the adapter, the order of examples and sampling."""
     task: Name = "gsm8k"
@@ -266,7 +268,7 @@ class Params(BaseModel):
     lora: Lora = Lora()
     sft: Sft = Sft()
     grpo: Grpo = Grpo()
-    rewards: dict[str, RewardSpec] = Field({"accuracy": 1.0}, validate_default=True)  # type: ignore[dict-item]
+    rewards: RewardSpecs = Field(default={"accuracy": 1.0}, validate_default=True)  # type: ignore[dict-item]
     """Each reward's weight, or its settings. See [rewards](rewards.md)."""
     scoring: Scoring = Scoring()
     audit: Audit = Audit()
@@ -277,21 +279,12 @@ class Params(BaseModel):
     user: dict[str, Any] = {}
     """Anything that your own stages read. Rewardline only records it."""
 
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _rewards(cls, value: Any) -> Any:
-        return parse_rewards(value)
-
     @field_validator("task")
     @classmethod
     def _task(cls, value: str) -> str:
         if value not in TASKS and not REFERENCE.fullmatch(value):
             raise ValueError(f"{value!r} is neither a built-in task nor `file.py:Class`. {suggest(value, TASKS)}")
         return value
-
-    @property
-    def evaluation_tokens(self) -> int:
-        return self.evaluate.max_new_tokens or max(256, self.grpo.max_new_tokens)
 
     @property
     def registered_model(self) -> str:
@@ -302,23 +295,20 @@ class Params(BaseModel):
         world = self.runtime.processes * self.runtime.hosts
         generated = self.task == "countdown" and self.data.source is None
         builtins = {spec.function for spec in self.rewards.values()}
+        countdown, data = self.task == "countdown", self.data
         for impossible, message in [
-            (self.data.changed("countdown") and not generated, "data.countdown needs task: countdown, no data.source"),
-            (
-                self.data.source is None and self.data.changed("subset", "revision", "columns"),
-                "data.subset, data.revision and data.columns need a data.source",
-            ),
+            (data.changed("countdown") and not generated, "data.countdown needs task: countdown and no data.source"),
+            (data.source is None and data.changed("columns"), "data.columns needs a data.source"),
             ("equation" in builtins and self.task == "gsm8k", "the equation reward needs task: countdown"),
-            (self.task == "countdown" and "step" in builtins, "the step reward needs task: gsm8k"),
-            (self.task == "countdown" and self.prompt.changed("answer_marker"), "prompt.answer_marker needs task: gsm8k"),
+            (countdown and "step" in builtins, "the step reward needs task: gsm8k"),
+            (countdown and self.prompt.changed("answer_marker"), "prompt.answer_marker needs task: gsm8k"),
             ("tool_steps" in builtins and not self.turns.tools, "the tool_steps reward needs turns.tools"),
             (self.sft.min_accuracy is not None and not self.sft.enabled, "sft.min_accuracy needs sft.enabled: true"),
-            (self.evaluate.changed("temperature") and not self.evaluate.samples, "evaluate.temperature needs evaluate.samples"),
+            (not self.lora.enabled and self.lora.changed("target_modules"), "lora.target_modules needs lora.enabled"),
             (self.grpo.prompts_per_step % world, f"grpo.prompts_per_step must be a multiple of the {world} processes"),
             (self.sft.batch_size % world, f"sft.batch_size must be a multiple of the {world} processes"),
-            ((self.runtime.hosts > 1) != bool(self.runtime.address), "runtime.hosts above 1 and runtime.address go together"),
             (self.runtime.compile and not self.runtime.fast, "runtime.compile needs runtime.fast: true"),
-        ]:  # fmt: skip
+        ]:
             if impossible:
                 raise ValueError(message)
         check_ranking(self.rewards)

@@ -1,7 +1,7 @@
 """Log-probabilities of whole sequences, with gradients: the packed pass, and the plain one it must equal."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -121,7 +121,8 @@ class _AdaptedLinear(nn.Module):
     def __init__(self, linear: nn.Module, adapter: str | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias, self.dtype = linear.weight, linear.bias, dtype
-        self.down, self.up, self.scale = low_rank(linear, adapter) or (None, None, 0.0)
+        factors: tuple[Any, Any, float] = low_rank(linear, adapter) or (None, None, 0.0)
+        self.down, self.up, self.scale = factors
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)

@@ -34,7 +34,7 @@ class Arm:
         self, test: Sequence[Example], validation: Sequence[Example], settings: Evaluate, seed: int
     ) -> Answers:
         """A baseline answers the test problems in the format that served it best on validation."""
-        formats = [name for name in settings.baseline_formats if name in self.roller.task.formats]
+        formats: list[str] = [name for name in settings.baseline_formats if name in self.roller.task.formats]
         if self.style == "trained" or self.shots or not formats:
             formats = ["own"]
         if len(formats) == 1 or not validation:  # one batch keeps more rows running than two
@@ -49,7 +49,9 @@ class Arm:
         if settings.samples:
             asked = [(example, best) for example in test]
             samples = self.answer(asked, " (samples)", settings.samples, settings.temperature, seed)
-        figures = summarise(answers, samples) | (tool_use(answers) if self.roller.toolbox.turns.enabled else {})
+        figures = summarise(answers, samples) if answers else {}
+        if answers and self.roller.toolbox.turns.enabled:
+            figures |= tool_use(answers)
         if checked:
             figures["validation_accuracy"] = sum(row["correct"] for row in checked) / len(checked)
         return Answers(answers, checked, samples, best, figures)

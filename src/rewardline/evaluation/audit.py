@@ -12,7 +12,7 @@ from rewardline.errors import RewardlineError, suggest
 from rewardline.rewards.rubric import Rubric, Score
 from rewardline.tasks import numbers
 from rewardline.tasks.base import Task
-from rewardline.types import Episode, Example, Grade, Turn
+from rewardline.types import Episode, Example, Grade
 
 SAMPLE = 200
 SLACK = 1e-9
@@ -155,8 +155,7 @@ def _episode(task: Task, example: Example, text: str, tokens: list[int], probe: 
     cut_off = probe == "cut off"
     grade = Grade(False) if cut_off else task.judge(example, text)
     prompt = "\n".join(message["content"] for message in task.messages(example))
-    stop_reason: Literal["length", "stop"] = "length" if cut_off else "stop"
-    return Episode(example, prompt, [Turn(text)], grade, grade, stop_reason, [], tokens, [True] * len(tokens))
+    return Episode.of_text(example, text, grade, tokens, cut_off, prompt)
 
 
 def _faults(row: dict[str, Score], weights: dict[str, float]) -> dict[str, str]:

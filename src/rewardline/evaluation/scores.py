@@ -44,7 +44,7 @@ def summarise(answers: Rows, samples: Rows = ()) -> dict[str, float]:
 
 
 def tool_use(rows: Rows) -> dict[str, float]:
-    dialogues = [json.loads(row["turns"]) if row["turns"] else [{"calls": []}] for row in rows]
+    dialogues: list[Rows] = [json.loads(row["turns"]) if row["turns"] else [{"calls": []}] for row in rows]
     outcomes = Counter(call["outcome"] for turns in dialogues for turn in turns for call in turn["calls"])
     figures = {
         "accuracy_after_feedback": fmean(row["solved"] for row in rows),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from rewardline import layout
 from rewardline.config.schema import Model
 from rewardline.errors import RewardlineError
 from rewardline.types import Message
@@ -33,7 +34,7 @@ class Request(NamedTuple):
 
 class Chat:
     def __init__(self, model: Model, tools: Sequence[dict[str, Any]] = ()) -> None:
-        source = {"pretrained_model_name_or_path": model.name, "revision": model.revision}
+        source = {"pretrained_model_name_or_path": layout.locate(model.name), "revision": model.revision}
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(**source)
             config = AutoConfig.from_pretrained(**source).get_text_config()
@@ -54,7 +55,9 @@ class Chat:
         self.end_of_turn: str = turn_end[0] if turn_end else self.tokenizer.eos_token
         self.stop_ids = {self.tokenizer.convert_tokens_to_ids(self.end_of_turn), self.tokenizer.eos_token_id} - {None}
         with suppress(OSError):
-            listed = GenerationConfig.from_pretrained(model.name, revision=model.revision).eos_token_id or []
+            listed = (
+                GenerationConfig.from_pretrained(layout.locate(model.name), revision=model.revision).eos_token_id or []
+            )
             self.stop_ids |= {listed} if isinstance(listed, int) else set(listed)
 
     def render(self, messages: Sequence[Message], thinking: bool = True) -> str:

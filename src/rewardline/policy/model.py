@@ -8,6 +8,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 
+from rewardline import layout
 from rewardline.card import Card
 from rewardline.config.schema import Lora, Model, Runtime
 from rewardline.engine import hardware
@@ -50,7 +51,7 @@ def load_policy(
         raise RewardlineError(f"lora.enabled must be {str(is_adapter).lower()} to continue from {weights}.")
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            weights if is_whole else base.name,
+            weights if is_whole else layout.locate(base.name),
             revision=None if is_whole else base.revision,
             # An update is far below one bf16 step, so weights that are trained stay in float32.
             dtype=torch.float32 if train and not train.enabled else machine.dtype,

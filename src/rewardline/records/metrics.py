@@ -10,6 +10,8 @@ from rewardline.storage import FORMAT, checked, write_text
 
 TRAINING = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
+CURVES = {"sft": ("sft", TRAINING), "grpo": ("grpo", TRAINING), "validation": ("grpo", VALIDATION)}
+"""Each curve's stage and file."""
 
 
 def append(path: Path, step: int, values: dict[str, Any]) -> dict[str, Any]:

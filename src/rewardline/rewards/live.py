@@ -20,12 +20,11 @@ def first_history(rewards: Rewards) -> dict[str, Any]:
     return {"versions": [_version(rewards, 1)], "refused": []}
 
 
-def ends_with(path: Path, rewards: Rewards) -> bool:
-    """Whether these rewards are the last that the stored run took up or was offered."""
-    history = read_if_present(path)
-    return rewards.digest in [
-        one["digest"] for one in history.get("versions", [])[-1:] + history.get("refused", [])[-1:]
-    ]
+def ends_with(history: dict[str, Any], rewards_digest: str) -> bool:
+    """Whether these rewards are the last that a run took up or was offered."""
+    return any(
+        one["digest"] == rewards_digest for kind in ("versions", "refused") for one in history.get(kind, [])[-1:]
+    )
 
 
 class LiveRubric:

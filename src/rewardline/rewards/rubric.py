@@ -1,14 +1,15 @@
 """A rubric weighs rewards and keeps every component."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
 from rewardline import sources
+from rewardline.config.loading import validate_rewards
 from rewardline.config.rewards import RewardSpec
-from rewardline.config.schema import Params, Scoring
+from rewardline.config.schema import Params, Scoring, Turns
 from rewardline.errors import RewardlineError
 from rewardline.rewards import builtin, signatures
 from rewardline.types import Episode, digest
@@ -25,12 +26,25 @@ class Rewards:
     """Functions given as objects, as from a notebook, by their `function` reference."""
 
     @classmethod
-    def of(cls, params: Params, functions: dict[str, Callable[..., Any]] | None = None) -> Self:
-        specs = dict(params.rewards)
-        if params.turns.tools and not any(spec.function == "tool_steps" for spec in specs.values()):
+    def of(cls, params: Params) -> Self:
+        return cls.from_settings(params.rewards, params.turns)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], turns: Turns | None = None) -> Self:
+        """From `rewards` as in `params.yaml`, where a function object may stand for a reference."""
+        entries = {}
+        functions: dict[str, Callable[..., Any]] = {}
+        for name, entry in settings.items():
+            entry = {"function": entry} if callable(entry) else entry
+            if isinstance(entry, Mapping) and callable(entry.get("function")):
+                functions[reference := f"given:function_{len(functions)}"] = entry["function"]
+                entry = {**entry, "function": reference}
+            entries[name] = entry
+        specs = validate_rewards(entries)
+        if turns and turns.tools and not any(spec.function == "tool_steps" for spec in specs.values()):
             specs["tool_steps"] = RewardSpec(function="tool_steps")
-        references = {spec.function for spec in specs.values() if not spec.is_built_in} - set(functions or ())
-        return cls(specs, sources.snapshot(sorted(references)), functions or {})
+        references = {spec.function for spec in specs.values() if not spec.is_built_in} - functions.keys()
+        return cls(specs, sources.snapshot(sorted(references)), functions)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:

@@ -20,6 +20,12 @@ class Roller:
         self.policy, self.task, self.toolbox, self.memory = policy, task, toolbox, memory
         self.sampler: Sampler | None = None
 
+    @classmethod
+    def alone(cls, policy: Policy, task: Task, toolbox: Toolbox) -> "Roller":
+        """With no training beside it, the cache may take most of what a merged copy of the weights leaves free."""
+        copy = policy.model.num_parameters() * policy.hardware.dtype.itemsize
+        return cls(policy, task, toolbox, int(0.7 * (policy.hardware.free_bytes() - copy)))
+
     def prompts(self, examples: Sequence[Example]) -> list[str]:
         return [self.policy.chat.render(self.task.messages(example)) for example in examples]
 

@@ -34,7 +34,7 @@ class FunctionTool:
 
     knows_truth = False
 
-    def __init__(self, function: Callable[..., Any], pool: WorkerPool | None) -> None:
+    def __init__(self, function: Any, pool: WorkerPool | None) -> None:
         self.pool, self.run = pool, _checked(lambda: function)
         try:
             parameters = TypeAdapter(function).json_schema()
@@ -197,7 +197,7 @@ class Toolbox:
 
 
 def _checked(load: Callable[[], Callable[..., Any]]) -> Callable[[dict[str, Any]], tuple[str, str]]:
-    function = validate_call(load(), config={"coerce_numbers_to_str": True, "arbitrary_types_allowed": True})
+    function = validate_call(config={"coerce_numbers_to_str": True})(load())
 
     def run(arguments: dict[str, Any]) -> tuple[str, str]:
         try:

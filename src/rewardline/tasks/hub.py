@@ -7,6 +7,7 @@ from typing import Literal
 from rewardline.errors import RewardlineError, UnreachableError
 
 TIMEOUT_SECONDS = 5
+_MODEL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 _ADVICE = {
     "model": "Set model.name to a model that you can reach or to a folder that holds one",
     "dataset": "Set data.source to a data set that you can reach, to a file, or to a folder with train and test files",
@@ -38,3 +39,15 @@ def failure(kind: str, name: str, error: Exception, retry: bool = True) -> Rewar
     reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)[:160]
     message = f"{name} is not a local path, and the Hub did not give it ({reason}).\n{_ADVICE[kind]}"
     return (UnreachableError if retry else RewardlineError)(f"{message}, or set HF_TOKEN if it is private.")
+
+
+def fetch_model(name: str, revision: str | None) -> None:
+    """Into the Hub's cache, from which every later stage loads it without the network."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    if isinstance(try_to_load_from_cache(name, "model.safetensors", revision=revision), str):
+        return
+    try:
+        snapshot_download(name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"])
+    except Exception as error:
+        raise failure("model", name, error) from None

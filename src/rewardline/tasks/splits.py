@@ -69,7 +69,7 @@ def make_splits(task: Task, raw: Splits, data: Data) -> tuple[Splits, dict[str, 
                 splits[split].append(task.prepare(example))
     if len(splits["train"]) < FEWEST_EXAMPLES:
         raise RewardlineError(
-            f"data.source has {len(splits['train'])} training examples of its own; at least {FEWEST_EXAMPLES} are needed."
+            f"data.source has {len(splits['train'])} training examples; at least {FEWEST_EXAMPLES} are needed."
         )
     if not splits["test"]:
         splits["test"], splits["train"] = _hold_out(splits["train"], MOST_HELD_OUT, "test")

@@ -180,7 +180,7 @@ def _under_header(lines: Iterable[tuple[int, Sequence[Any]]], is_header: IsHeade
                     raise RewardlineError(f"{place} {number}: two columns have the same name.")
         elif any(cell != "" for cell in cells[len(header) :]):
             raise RewardlineError(
-                f"{place} {number}: the row has more cells than the header. Put quotes around text that holds the separator."
+                f"{place} {number}: more cells than the header has. Put quotes around text that holds the separator."
             )
         elif any(cell != "" for cell in cells) and cells[: len(header)] != header:
             padded = chain(cells, [""] * len(header))

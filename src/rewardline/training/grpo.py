@@ -167,7 +167,9 @@ class GrpoRun:
         self.pending["seconds/records"] = time.perf_counter() - started
 
     def _on_step(self, step: int, logs: dict[str, Any]) -> None:
-        values = self.pending | self.trainer.measured | {ours: logs.get(name) for name, ours in FROM_TRL.items()}
+        values: dict[str, Any] = (
+            self.pending | self.trainer.measured | {ours: logs.get(name) for name, ours in FROM_TRL.items()}
+        )
         values["seconds"] = time.perf_counter() - self.started
         if self.pending:
             values["tokens_per_second"] = values["length"] * len(self.batch) / values["seconds"]

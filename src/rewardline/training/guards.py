@@ -26,7 +26,7 @@ def check_signal(history: Rows, settings: Grpo, finished: bool = False) -> None:
         cause = "The model solves almost nothing. Use more SFT, easier problems, or a reward with partial credit."
     else:
         cause = "Completions of a problem all score alike. Raise grpo.temperature, or check that the reward varies."
-    raise RewardlineError(f"No group had any signal in the last {len(recent)} batches, so nothing was learned. {cause}")
+    raise RewardlineError(f"No group had signal in the last {len(recent)} batches, which taught nothing. {cause}")
 
 
 def check_failures(history: Rows, errors: list[str], rollouts: int, most: float) -> None:

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo test lint docs constraints
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,s3]'
+	touch $@
+
+demo: install
+	test -f demo/params.yaml || $(BIN)/rewardline init demo --preset countdown-cpu
+	cd demo && $(BIN)/rewardline run
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/settings_page.py > docs/settings.md
+
+# Torch's CUDA build chooses its own Triton and NVIDIA libraries.
+constraints:
+	$(BIN)/pip list --format freeze --exclude rewardline --exclude pip --exclude triton \
+		| grep -v '^nvidia-' | sed 's/+cpu$$//' > constraints.txt

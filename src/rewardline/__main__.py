@@ -1,0 +1,3 @@
+from rewardline.cli.app import main
+
+main()

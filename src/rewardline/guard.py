@@ -1,0 +1,37 @@
+"""Keeping web pages away from a server on loopback."""
+
+import ipaddress
+from typing import Any
+from urllib.parse import urlsplit
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class SameOriginOnly:
+    """ASGI middleware. A page of another origin shows in `Origin`; one that points its own name here, in `Host`."""
+
+    def __init__(self, app: Any) -> None:
+        self.app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        headers = {name: value.decode("latin-1") for name, value in scope.get("headers", [])}
+        host = headers.get(b"host", "")
+        try:
+            allowed = is_loopback(urlsplit(f"//{host}").hostname or "")
+        except ValueError:
+            allowed = False
+        if scope["type"] == "lifespan" or (allowed and headers.get(b"origin", f"http://{host}") == f"http://{host}"):
+            await self.app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})
+        else:
+            body = b'{"error": {"message": "Requests from other origins or host names are refused."}}'
+            await send(
+                {"type": "http.response.start", "status": 403, "headers": [(b"content-type", b"application/json")]}
+            )
+            await send({"type": "http.response.body", "body": body})

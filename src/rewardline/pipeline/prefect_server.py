@@ -1,0 +1,133 @@
+"""The workspace's own Prefect server. Prefect's temporary one would outlive a killed run and answer any web page."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from filelock import FileLock
+
+from rewardline import layout, processes
+from rewardline.errors import RewardlineError
+from rewardline.storage import read_if_present, write_record
+
+START_SECONDS = 180
+
+
+@contextmanager
+def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
+    """Point Prefect at PREFECT_API_URL, at the server that already serves this workspace, or at a new one.
+
+    Only a `lasting` server has the scheduler and the UI, and is offered to other commands. Import Prefect afterwards.
+    """
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    if url := os.environ.get("PREFECT_API_URL"):
+        yield url
+        return
+    home = layout.state("prefect")
+    home.mkdir(parents=True, exist_ok=True)
+    os.environ["PREFECT_HOME"] = str(home)
+    known, server = read_if_present(home / "server.json"), None
+    try:
+        if lasting and processes.is_alive(known):
+            url = known["url"]
+        else:
+            # A run has a server of its own even then, so that closing `rewardline ui` cannot end it.
+            with _listen(port) as listener, (home / "server.log").open("a") as output:
+                url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+                server = processes.start_module(
+                    "rewardline.pipeline.prefect_server",
+                    str(listener.fileno()),
+                    "lasting" if lasting else "brief",
+                    pass_fds=[listener.fileno()],
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                )
+        os.environ["PREFECT_API_URL"] = url
+        from prefect import flow  # noqa: F401  (a second of imports, while the server starts)
+
+        if server:
+            _wait(url, server)
+            if lasting:
+                import psutil
+
+                write_record(home / "server.json", processes.identify(psutil.Process(server.pid)) | {"url": url})
+        yield url
+    finally:
+        os.environ.pop("PREFECT_API_URL", None)
+        if server:
+            _flush()
+            processes.stop(server)
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise RewardlineError(f"Prefect cannot listen on port {port}: {error.strerror}. Choose another port.") from None
+
+
+def _wait(url: str, server: subprocess.Popen[str]) -> None:
+    with suppress(OSError):
+        # The socket already listens, so this waits for as long as the server takes to start.
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"{url}/health", timeout=START_SECONDS
+        ).close()
+        return
+    raise RewardlineError(f"The Prefect server did not start. See {layout.state('prefect', 'server.log')}.")
+
+
+def _flush() -> None:
+    """Task states and logs travel in the background, and would be lost with the server."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    with suppress(Exception):
+        APILogWorker.drain_all(timeout=2)
+        EventsWorker.drain_all(timeout=2)
+        time.sleep(0.3)
+
+
+def _serve(descriptor: int, lasting: bool) -> None:
+    os.environ |= {
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(layout.state("prefect", "ui")),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.1",
+    }
+    if not lasting:
+        os.environ |= {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false"}
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    from rewardline.guard import SameOriginOnly
+
+    _create_database()
+    logging.getLogger("prefect").setLevel(logging.WARNING)
+    config = uvicorn.Config(SameOriginOnly(create_app()), log_level="warning", timeout_graceful_shutdown=1)
+    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+
+
+def _create_database() -> None:
+    """One process at a time, and anew if the last attempt was killed: half a migration cannot be continued."""
+    from prefect.server.database import provide_database_interface
+
+    home = layout.state("prefect")
+    with FileLock(home / "create.lock"):
+        if not (home / "prefect.db").exists() or (home / "creating").exists():
+            (home / "creating").touch()
+            for stale in home.glob("prefect.db*"):
+                stale.unlink()
+            asyncio.run(provide_database_interface().create_db())
+            (home / "creating").unlink()
+
+
+if __name__ == "__main__":
+    processes.tether()
+    _serve(int(sys.argv[1]), sys.argv[2] == "lasting")

@@ -1,0 +1,114 @@
+"""Running one stage of `dvc.yaml`: the lock, the journal, and ending with whoever started it."""
+
+import importlib
+import logging
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rewardline import console, interrupt, layout, processes
+from rewardline.errors import RewardlineError, UnreachableError, suggest
+from rewardline.pipeline import configure, lock
+from rewardline.records import work
+from rewardline.records.progress import Progress
+from rewardline.stages.context import Context
+from rewardline.storage import write_record
+from rewardline.tracking import sync
+from rewardline.tracking.journal import FAILED, KILLED, RUNNING, Journal
+
+ON_MODEL = ("sft", "grpo", *(f"evaluate@{arm}" for arm in layout.ARMS))
+STAGES = ("configure", "download", "format", *ON_MODEL, "report", "track")
+log = logging.getLogger(__name__)
+
+
+def failure_file() -> Path:
+    """DVC hides a stage's exit code, so the flow reads here why it failed."""
+    return layout.state("failure.json")
+
+
+def run_stage(name: str) -> None:
+    if name not in STAGES:
+        raise RewardlineError(f"There is no stage {name}. {suggest(name, STAGES)}")
+    with lock.staging() as owner:
+        interrupt.install()
+        processes.when_any_ends([processes.identify(one) for one in lock.lineage(owner["pid"])], processes.stop_self)
+        layout.state("progress.json").unlink(missing_ok=True)
+        try:
+            if name == "configure":
+                configure.configure()
+            elif name == "track":
+                _track()
+            else:
+                _run(name, owner)
+        except Exception as error:
+            with suppress(OSError):
+                write_record(
+                    failure_file(), {"error": console.explain(error), "retry": isinstance(error, UnreachableError)}
+                )
+            raise
+
+
+def execute(context: Context, journal: Journal | None) -> None:
+    """The stage's own work. Only the process that has the journal reports."""
+    module = importlib.import_module(f"rewardline.stages.{context.name.partition('@')[0]}")
+    if journal:
+        Progress.file = layout.state("progress.json")
+        context.announce = lambda folder: journal.update(live=journal.read()["live"] | {context.name: folder.name})
+    module.run(context)
+
+
+def close_running(status: str, error: str | None = None) -> None:
+    for journal in Journal.all():
+        if journal.read()["status"] == RUNNING:
+            journal.update(status=status, error=error)
+    sync.sync_pending()
+
+
+def _run(name: str, owner: dict[str, Any]) -> None:
+    context = Context.load(name)
+    with _journalled(name, owner) as journal:
+        module = None if name == "grpo" else importlib.import_module(f"rewardline.stages.{name.partition('@')[0]}")
+        if context.record.get("code") not in (None, configure.code_digest(name)):
+            raise RewardlineError("Rewardline's code changed after this run was configured. Run again.")
+        runtime = context.params.runtime
+        if module and hasattr(module, "is_off") and module.is_off(context):
+            module.skip(context)
+        elif name in ON_MODEL and runtime.processes * runtime.hosts > 1:
+            from rewardline.pipeline import parallel
+
+            parallel.lead(name, runtime, journal)
+        else:
+            execute(context, journal)
+
+
+@contextmanager
+def _journalled(name: str, owner: dict[str, Any]) -> Iterator[Journal]:
+    journal = Journal.open()
+    before = journal.read()
+    journal.update(status=RUNNING, stage=name, owner=owner, error=None)
+    if before["status"] != RUNNING or before.get("owner") != owner:
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        follower = {"DVC_ROOT": str(layout.home())}
+        processes.start_module(
+            "rewardline.tracking.follower", str(journal.folder), env=follower, cwd=layout.home(), **quiet
+        )
+    try:
+        yield journal
+    except KeyboardInterrupt:
+        journal.update(status=KILLED)
+        print(f"{name} was stopped. The same command goes on from here.", file=sys.stderr)
+        raise
+    except Exception as error:
+        with suppress(OSError):
+            close_running(FAILED, console.explain(error))
+        raise
+
+
+def _track() -> None:
+    if any(journal.read()["status"] == RUNNING for journal in Journal.all()) or not Journal.of_results():
+        Journal.open().finish()
+    work.deliver()
+    sync.sync_pending()

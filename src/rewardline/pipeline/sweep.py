@@ -1,0 +1,88 @@
+"""A grid of settings and seeds as DVC experiments. They share whatever stages their settings leave alone."""
+
+import json
+import logging
+import subprocess
+import time
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from rewardline import layout, processes
+from rewardline.config.loading import parse_value, with_settings
+from rewardline.errors import RewardlineError
+from rewardline.pipeline import lock, workspace
+
+MOST_RUNS = 1000
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Cell:
+    settings: dict[str, Any]
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The GRPO arm's, by experiment."""
+    failed: list[str] = field(default_factory=list)
+
+    def values(self, name: str) -> list[float]:
+        return [figures[name] for figures in self.figures.values()]
+
+
+def sweep(grid: list[str], seeds: list[int]) -> list[Cell]:
+    """The cells, best on validation first. Seeds are GRPO's, so every experiment can start from one SFT adapter."""
+    axes = {}
+    for entry in grid:
+        key, _, values = entry.partition("=")
+        axes[key] = parse_value(f"[{values}]", key)
+        if not axes[key]:
+            raise RewardlineError(f"Write a grid as KEY=A,B, such as grpo.learning_rate=1e-5,3e-5, not {entry!r}.")
+    cells = [Cell(dict(zip(axes, values, strict=True))) for values in product(*axes.values())]
+    if len(cells) * len(seeds or [0]) > MOST_RUNS:
+        raise RewardlineError(f"This sweep has more than the limit of {MOST_RUNS} runs.")
+    runs = [(cell, cell.settings | seed) for cell in cells for seed in [{"grpo.seed": seed} for seed in seeds] or [{}]]
+    for _, settings in runs:
+        with_settings(layout.PARAMS, settings)
+    prefix = time.strftime("sweep-%m%d-%H%M%S")
+    with lock.running():
+        for number, (cell, settings) in enumerate(runs, 1):
+            name = f"{prefix}-{number}"
+            log.info("Experiment %d of %d, %s: %s", number, len(runs), name, json.dumps(settings))
+            if figures := _run(name, settings):
+                cell.figures[name] = figures
+            else:
+                cell.failed.append(name)
+    return sorted(cells, key=lambda cell: -fmean(cell.values("validation_accuracy") or [-1]))
+
+
+def rows(cells: list[Cell]) -> list[list[str]]:
+    def spread(values: list[float]) -> str:
+        return f"{fmean(values):.1%}" + (f" ± {stdev(values):.1%}" if len(values) > 1 else "") if values else ""
+
+    table = [[*cells[0].settings, "validation", "test", "experiments"]]
+    for cell in cells:
+        names = " ".join([*cell.figures, *(f"{name} (failed)" for name in cell.failed)])
+        accuracies = [spread(cell.values(name)) for name in ("validation_accuracy", "accuracy")]
+        table.append([*map(json.dumps, cell.settings.values()), *accuracies, names])
+    return table
+
+
+def _run(name: str, settings: dict[str, Any]) -> dict[str, float] | None:
+    """In a temporary copy, so that the workspace stays as it is."""
+    here = Path()
+    env: dict[str, str] = {}
+    if workspace.identity(here):
+        for role in ("AUTHOR", "COMMITTER"):
+            env |= {f"GIT_{role}_NAME": "Rewardline", f"GIT_{role}_EMAIL": "rewardline@localhost"}
+    child = processes.start_module(
+        "rewardline.pipeline.experiment", name, json.dumps(settings), env=env, stdout=subprocess.DEVNULL
+    )
+    try:
+        if child.wait():
+            return None
+    finally:
+        processes.stop(child)
+    import dvc.api
+
+    return json.loads(dvc.api.read(str(layout.METRICS), rev=name))["grpo"]

@@ -1,0 +1,42 @@
+# GSM8K on a CPU. Every setting is described in docs/settings.md.
+seed: 0
+task: gsm8k
+
+model:
+  name: HuggingFaceTB/SmolLM2-360M-Instruct
+
+data:
+  source: openai/gsm8k
+  max_samples: null
+  validation_samples: 256
+
+lora:
+  enabled: true
+  rank: 16
+  alpha: 32
+
+sft:
+  enabled: true
+  learning_rate: 4.0e-4
+  epochs: 1
+  batch_size: 16
+  max_samples: null
+
+grpo:
+  max_steps: 60
+  learning_rate: 3.0e-5
+  prompts_per_step: 12
+  group_size: 8
+  max_new_tokens: 256
+  temperature: 0.8
+  kl: 0.0
+  loss: dapo
+  validate_every: 20
+
+rewards:
+  accuracy: 1.0
+  format: 0.1
+
+evaluate:
+  max_samples: null
+  max_new_tokens: 320

@@ -1,0 +1,38 @@
+"""The `format` stage: three clean splits, and each in the SFT and RL layouts."""
+
+import logging
+from pathlib import Path
+
+from rewardline import layout
+from rewardline.policy.chat import Chat
+from rewardline.records.examples import read_examples, write_examples, write_rows
+from rewardline.rollout.demonstrations import rl_row, sft_row, tokenize
+from rewardline.rollout.toolbox import Toolbox
+from rewardline.stages.context import Context
+from rewardline.storage import write_record
+from rewardline.tasks import hub
+from rewardline.tasks.splits import make_splits
+
+log = logging.getLogger(__name__)
+
+
+def run(context: Context) -> None:
+    params, task = context.params, context.task()
+    raw = {path.stem: read_examples(path) for path in layout.RAW.glob("*.jsonl")}
+    splits, removed = make_splits(task, raw, params.data)
+    if not Path(layout.locate(params.model.name)).exists():
+        hub.fetch_model(params.model.name, params.model.revision)
+    toolbox = Toolbox(params.turns, task, context.user_code)
+    chat = Chat(params.model, toolbox.schemas)
+    counts = {}
+    for split, examples in splits.items():
+        demonstrations = [sft_row(example, task, chat, toolbox) for example in examples if example.solution]
+        tokenize(demonstrations, chat)  # an example that is too long fails here, not in the middle of training
+        write_examples(layout.SPLITS / f"{split}.jsonl", examples)
+        write_rows(layout.SFT_ROWS / f"{split}.jsonl", demonstrations)
+        write_rows(layout.RL_ROWS / f"{split}.jsonl", (rl_row(example, task, chat) for example in examples))
+        counts[split] = {"examples": len(examples), "with_solution": len(demonstrations)}
+        log.info("%s: %d examples, %d with a worked solution", split, len(examples), len(demonstrations))
+    for reason, count in removed.items():
+        log.info("Removed %d %s.", count, reason)
+    write_record(layout.SPLITS / "counts.json", {"splits": counts, "removed": removed})

@@ -1,0 +1,105 @@
+"""The `grpo` stage."""
+
+import copy
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from rewardline import layout
+from rewardline.card import Card
+from rewardline.config.loading import load_params
+from rewardline.engine import ranks
+from rewardline.errors import RewardlineError
+from rewardline.policy.chat import Chat
+from rewardline.policy.model import load_policy
+from rewardline.records import work
+from rewardline.records.examples import read_examples
+from rewardline.rewards import live
+from rewardline.rewards.rubric import Rewards
+from rewardline.rollout.toolbox import Toolbox
+from rewardline.stages.context import Context
+from rewardline.storage import content_digest, read_if_present, write_record
+from rewardline.training import checkpoints
+from rewardline.training.grpo import GrpoJob, GrpoRun
+from rewardline.types import digest
+
+START = layout.ADAPTERS / "sft"
+TRAIN, VALIDATION = layout.SPLITS / "train.jsonl", layout.SPLITS / "validation.jsonl"
+log = logging.getLogger(__name__)
+
+
+def run(context: Context) -> None:
+    params, task, rewards = context.params, context.task(), Rewards.from_record(context.record["rewards"])
+    start = START if Card.load(START).trained else None
+    if params.sft.min_accuracy is not None and start is None:
+        raise RewardlineError("sft.min_accuracy has no effect: the data has no worked solutions, so there is no SFT.")
+    folder = ranks.on_first(lambda: _work_folder(context, rewards))
+    context.announce(folder)
+    replay = context.record.get("replay")
+    with closing(Toolbox(params.turns, task, context.user_code)) as toolbox:
+        chat = Chat(params.model, toolbox.schemas)
+        job = GrpoJob(
+            policy=load_policy(params.model, chat, params.runtime, start, params.lora, params.seed),
+            task=task,
+            toolbox=toolbox,
+            train=read_examples(TRAIN),
+            validation=read_examples(VALIDATION),
+            settings=params.grpo,
+            rewards=rewards,
+            card=context.card(stage="grpo", start="sft" if start else "base"),
+            folder=folder,
+            seed=params.seed,
+            validation_tokens=params.evaluate.max_new_tokens,
+            scoring=params.scoring,
+            audit=params.audit,
+            min_start_accuracy=params.sft.min_accuracy,
+            replay=replay,
+            watch=None if replay else _watcher(context),
+            checkpoint_seconds=params.runtime.checkpoint_seconds,
+        )
+        GrpoRun(job).run(layout.ADAPTERS / "grpo")
+    if ranks.index() == 0:
+        work.publish(folder, layout.RECORDS / "grpo")
+        versions = read_if_present(folder / live.FILE)["versions"]
+        if len(versions) > 1 and not replay:
+            # DVC hashes a stage's inputs after it ran. So neither dvc.lock nor the run cache will ever offer this
+            # adapter for settings with one version of the rewards.
+            write_record(layout.settings_file("grpo"), context.record | {"steered": versions})
+            log.warning(
+                "This run was steered, so the next one trains anew on the rewards in params.yaml. "
+                "To repeat it instead, copy %s and name the copy in grpo.replay.",
+                layout.RECORDS / "grpo" / live.FILE,
+            )
+
+
+def _watcher(context: Context) -> Callable[[], Rewards]:
+    """The rewards as `params.yaml` and the user's files now have them. Other edits wait for the next run."""
+    last: list = [None, None]
+
+    def watch() -> Rewards:
+        if (text := layout.PARAMS.read_bytes()) != last[0]:
+            last[:] = text, load_params().model_copy(update={"turns": context.params.turns})
+        return Rewards.of(last[1])
+
+    return watch
+
+
+def _work_folder(context: Context, rewards: Rewards) -> Path:
+    """The folder of the run that this one goes on from, or an empty one."""
+    settings, record = context.params.grpo, copy.deepcopy(context.record)
+    # Left out: what only decides when to stop, and the rewards, which a run's own history is compared with.
+    del record["rewards"], record["rewards_digest"], record["settings"]["sft"], record["settings"]["grpo"]["guards"]
+    del record["settings"]["scoring"]["max_failed_share"]
+    if settings.schedule == "constant":
+        del record["settings"]["grpo"]["max_steps"]
+    key = digest([record, *map(content_digest, (TRAIN, VALIDATION, START))])
+    for folder in work.folders("grpo", f"{key}-*"):
+        history = read_if_present(folder / live.FILE)
+        reached = max(checkpoints.steps(folder), default=0)
+        goes_on = reached <= settings.max_steps
+        if work.status(folder) == "delivered":
+            goes_on = reached < settings.max_steps and (len(history["versions"]) == 1 or bool(settings.replay))
+        if goes_on and live.ends_with(history, rewards.digest):
+            return work.claim("grpo", folder.name, resume=True)
+    return work.claim("grpo", f"{key}-{rewards.digest[:8]}", resume=False)

@@ -1,0 +1,29 @@
+"""The `report` stage: metrics for DVC, the verdict, and the page."""
+
+import json
+
+from rewardline import layout
+from rewardline.card import Card
+from rewardline.evaluation.verdict import judge
+from rewardline.records import evaluations, metrics
+from rewardline.report.page import write_report
+from rewardline.stages.context import Context
+from rewardline.storage import write_record, write_text
+
+
+def run(_context: Context) -> None:
+    origin = Card.load(layout.ADAPTERS / "grpo").origin
+    verdict = judge(layout.EVALUATIONS, len(origin["reward_versions"]))
+    figures = {arm: dict(summary["figures"]) for arm, summary in evaluations.summaries().items()}
+    for pair in verdict["pairs"]:
+        name = f"vs_{pair['against']}"
+        figures[pair["arm"]] |= {name: pair["difference"]} | {
+            f"{name}_{key}": pair[key] for key in ("low", "high", "p_value")
+        }
+    write_text(layout.METRICS, json.dumps(figures, indent=1) + "\n")
+    write_record(layout.VERDICT, verdict | {"origin": origin})
+    for curve, (stage, file) in metrics.CURVES.items():
+        rows = [row for row in metrics.read(layout.RECORDS / stage / file) if curve != "grpo" or "reward" in row]
+        # `dvc plots` fails on a file with no rows, which a skipped SFT would leave.
+        write_text(layout.REPORTS / "curves" / f"{curve}.json", json.dumps(rows or [{"step": 0, "loss": None}]))
+    write_report(layout.REPORT, verdict, layout.RECORDS / "sft", layout.RECORDS / "grpo", layout.EVALUATIONS)

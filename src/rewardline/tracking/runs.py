@@ -1,0 +1,45 @@
+"""Finished runs, read back from MLflow."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rewardline import layout
+from rewardline.errors import RewardlineError, suggest
+from rewardline.tracking import store
+
+
+@dataclass
+class Run:
+    id: str
+    name: str
+    params: dict[str, str]
+    tags: dict[str, str]
+    evaluations: Path
+
+
+def fetch_run(experiment: str, wanted: str, folder: Path) -> Run:
+    """By name, by the start of its id, or as `latest` or `previous`. Its evaluations are downloaded into `folder`."""
+    with store.connected() as client:
+        experiments = [store.experiment_id(client, experiment)]
+        runs: list[Any] = list(client.search_runs(experiments, "status = 'FINISHED'", order_by=["end_time DESC"]))
+        at = {"latest": 0, "previous": 1}.get(wanted)
+        found = [
+            run
+            for run in runs
+            if run.info.run_name == wanted or (len(wanted) > 3 and run.info.run_id.startswith(wanted))
+        ]
+        found = runs[at : at + 1] if at is not None else found
+        if not found and re.fullmatch("[0-9a-f]{32}", wanted):
+            everywhere = [one.experiment_id for one in client.search_experiments()]
+            found = client.search_runs(everywhere, f"attributes.run_id = '{wanted}' and status = 'FINISHED'")
+        if len(found) != 1:
+            hint = "Give its id." if found else suggest(wanted, [run.info.run_name for run in runs])
+            raise RewardlineError(
+                f"{len(found) or 'No'} finished runs of the experiment {experiment} match {wanted}. {hint}"
+            )
+        run = found[0]
+        folder.mkdir(parents=True, exist_ok=True)
+        path = Path(client.download_artifacts(run.info.run_id, str(layout.EVALUATIONS), str(folder)))
+        return Run(run.info.run_id, run.info.run_name, run.data.params, run.data.tags, path)
