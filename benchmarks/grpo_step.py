@@ -124,7 +124,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     args.prompts = args.prompts or {"cpu": 8, "gpu": 32}[args.workload]
     args.new_tokens = args.new_tokens or {"cpu": 192, "gpu": 256}[args.workload]
-    results = workloads.compare(args, {"ours": ours, "stock": stock})
-    if {"ours_s", "stock_s"} <= results.keys():
-        results["ratio"] = results["stock_s"] / results["stock_tokens"] / (results["ours_s"] / results["ours_tokens"])
-    workloads.report(results)
+    workloads.report(workloads.per_token(workloads.compare(args, {"ours": ours, "stock": stock})))

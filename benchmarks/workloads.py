@@ -31,6 +31,7 @@ def parser(description):
     options.add_argument("--tokenizer", default=SMOL, help="for random weights")
     options.add_argument("--data", default=os.environ.get("REWARDLINE_GSM8K"), help="GSM8K's folder; default: the Hub")
     options.add_argument("--sides", default="ours,stock")
+    options.add_argument("--stock-autocast", action=argparse.BooleanOptionalAction, default=True)
     options.add_argument("--side", help=argparse.SUPPRESS)
     return options
 
@@ -85,6 +86,15 @@ def compare(args, sides):
     return results
 
 
+def per_token(results):
+    """The two sides sample different numbers of tokens."""
+    if not {"ours_s", "stock_s"} <= results.keys():
+        return results
+    return results | {
+        "ratio": results["stock_s"] / results["stock_tokens"] / (results["ours_s"] / results["ours_tokens"])
+    }
+
+
 def report(results):
     print(json.dumps({name: round(value, 3) for name, value in results.items()}))
 
@@ -103,7 +113,7 @@ def stock_setup(args):
     options = {
         "output_dir": tempfile.mkdtemp(),
         "use_cpu": device == "cpu",
-        "bf16": True,
+        "bf16": args.stock_autocast,
         "activation_checkpointing": False,
         "logging_steps": 1,
         "save_strategy": "no",

@@ -155,11 +155,8 @@ def train(
     from rewardline.policy.model import load_policy
 
     output, seed = Path(output), params.seed if params.grpo.seed is None else params.grpo.seed
-    if (
-        output.exists()
-        and any(path.name != "records" for path in output.iterdir())
-        and not (output / CARD_FILE).exists()
-    ):
+    is_ours = (output / CARD_FILE).exists() or (output / "records" / metrics.TRAINING).exists()
+    if output.exists() and any(output.iterdir()) and not is_ours:
         raise RewardlineError(f"{output} holds other files. Choose an empty folder.")
     if start and start.resolve() == output.resolve():
         raise RewardlineError("The output folder must not be the one that training starts from.")

@@ -1,6 +1,8 @@
 """What reaches the terminal."""
 
+import atexit
 import errno
+import gc
 import logging
 import re
 import sys
@@ -30,9 +32,16 @@ def explain(error: BaseException) -> str:
     return str(error) if isinstance(error, RewardlineError | OSError) else f"{type(error).__name__}: {error}"
 
 
+def collect_rarely() -> None:
+    """Half the time of importing torch and TRL, and of exiting after them, goes to garbage collection."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
 @contextmanager
 def reporting() -> Iterator[None]:
     """Show progress, and end with a message and an exit code where the user can do something about an error."""
+    collect_rarely()
     handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("rewardline")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)

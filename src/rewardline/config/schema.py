@@ -268,7 +268,7 @@ class Params(Section):
     lora: Lora = Lora()
     sft: Sft = Sft()
     grpo: Grpo = Grpo()
-    rewards: RewardSpecs = Field(default={"accuracy": 1.0}, validate_default=True)  # type: ignore[dict-item]
+    rewards: RewardSpecs = Field(default={"accuracy": 1.0}, validate_default=True)
     """Each reward's weight, or its settings. See [rewards](rewards.md)."""
     scoring: Scoring = Scoring()
     audit: Audit = Audit()

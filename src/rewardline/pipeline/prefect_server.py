@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock
 
-from rewardline import layout, processes
+from rewardline import console, layout, processes
 from rewardline.errors import RewardlineError
 from rewardline.storage import read_if_present, write_record
 
@@ -99,10 +99,7 @@ def _serve(descriptor: int, lasting: bool) -> None:
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(layout.state("prefect", "ui")),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.1",
     }
-    if not lasting:
-        os.environ |= {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false"}
     import uvicorn
     from prefect.server.api.server import create_app
 
@@ -110,7 +107,7 @@ def _serve(descriptor: int, lasting: bool) -> None:
 
     _create_database()
     logging.getLogger("prefect").setLevel(logging.WARNING)
-    config = uvicorn.Config(SameOriginOnly(create_app()), log_level="warning", timeout_graceful_shutdown=1)
+    config = uvicorn.Config(SameOriginOnly(create_app(ephemeral=not lasting)), log_level="warning", timeout_graceful_shutdown=1)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 
@@ -130,4 +127,5 @@ def _create_database() -> None:
 
 if __name__ == "__main__":
     processes.tether()
+    console.collect_rarely()
     _serve(int(sys.argv[1]), sys.argv[2] == "lasting")

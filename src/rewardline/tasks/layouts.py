@@ -24,6 +24,7 @@ _USER_TURN = re.compile(
 )
 _END_TOKENS = re.compile(r"(?:<\|\w+\|>|</s>|<end_of_turn>)\s*$")
 _FINAL = re.compile(r"(?s)(.*)(?:####|^Final Answer:)(.*)", re.MULTILINE)
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _STEP_LABEL = re.compile(r"(?m)^Step \d+: ?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:([, \u00a0\u202f'’])\d{3}(?:\1\d{3})*)(?:\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}|-?0,\d+|-?\d{1,3}(?:\.\d{3})+,\d+|-?\d{1,3}(?:\.\d{3}){2,}")
@@ -114,6 +115,8 @@ def _example(row: tables.Row, renames: dict[str, str]) -> Example:
         raise ValueError("the answer is empty")
     if _DECIMAL_COMMA.fullmatch(answer):
         raise ValueError(f"the answer {answer!r} is ambiguous; write decimals with a point, and lists with a space")
+    if _HALF_A_CHARACTER.search(f"{question}{answer}{solution}"):
+        raise ValueError("the text is not valid Unicode")
     return Example(str(question).strip(), answer, solution or None, extra)
 
 

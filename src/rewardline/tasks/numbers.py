@@ -10,8 +10,9 @@ _SIGNS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans
     | dict.fromkeys("\u00a0\u2009\u202f\u3000", " ")
     | dict.fromkeys("\u2028\u2029\x85", "\n")
     | {"×": "*", "·": "*", "÷": "/", "⁄": "/", "≈": "=", "²": "^2", "³": "^3", "。": ". "}
-    | {"½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4", "⅕": " 1/5", "⅛": " 1/8"}
+    | {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅕": "1/5", "⅛": "1/8"}
 )
+_BESIDE_WHOLE = re.compile(r"(?<=\d)(?=[½⅓⅔¼¾⅕⅛])")
 _MARKUP = re.compile(
     r"(?P<frac>\\[dt]?frac(?:\{(-?[\d.]{1,40})\}|(\d))(?:\{([\d.]{1,40})\}|(\d)))"
     r"|(?P<comma>(?<=\d)(?:\{,\}|\\,|,\\!)(?=\d{3}))|(?P<times>\\times|\\cdot)|(?P<divide>\\div)|(?P<equal>\\approx)"
@@ -48,7 +49,7 @@ _SPELLED = re.compile(
 
 def plain_signs(text: str) -> str:
     """Full-width and typographic characters as their ASCII forms."""
-    return text if text.isascii() else text.translate(_SIGNS)
+    return text if text.isascii() else _BESIDE_WHOLE.sub(" ", text).translate(_SIGNS)
 
 
 def strip_markup(text: str) -> str:
@@ -58,7 +59,8 @@ def strip_markup(text: str) -> str:
 
 def _replacement(match: re.Match[str]) -> str:
     if match["frac"]:
-        return f" {match[2] or match[3]}/{match[4] or match[5]}".replace(" -", "-")
+        after_whole = match.string[match.start() - 1 : match.start()].isdigit()
+        return f"{' ' * after_whole}{match[2] or match[3]}/{match[4] or match[5]}"
     if match["power"]:
         return "^" + match[0][2:-1]
     words = {"comma": ",", "times": "*", "divide": "/", "equal": "=", "either": " or ", "function": " 0 * "}

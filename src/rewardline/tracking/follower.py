@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rewardline import processes
+from rewardline import console, processes
 from rewardline.errors import RewardlineError
 from rewardline.tracking.journal import FINISHED, KILLED, RUNNING, Journal
 from rewardline.tracking.sync import sync
@@ -45,5 +45,6 @@ def _end_soon_after_the_run(journal: Journal) -> None:
 
 
 if __name__ == "__main__":
+    console.collect_rarely()
     with suppress(Timeout), FileLock(Path(sys.argv[1], "follower.lock"), timeout=0):
         follow(Journal(Path(sys.argv[1])))

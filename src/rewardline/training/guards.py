@@ -26,7 +26,7 @@ def check_signal(history: Rows, settings: Grpo, finished: bool = False) -> None:
         cause = "The model solves almost nothing. Use more SFT, easier problems, or a reward with partial credit."
     else:
         cause = "Completions of a problem all score alike. Raise grpo.temperature, or check that the reward varies."
-    raise RewardlineError(f"No group had signal in the last {len(recent)} batches, which taught nothing. {cause}")
+    raise RewardlineError(f"No group had signal in the last {len(recent)} batches. {cause}")
 
 
 def check_failures(history: Rows, errors: list[str], rollouts: int, most: float) -> None:
@@ -35,7 +35,7 @@ def check_failures(history: Rows, errors: list[str], rollouts: int, most: float)
     share = fmean([*shares, len(errors) / rollouts])
     if errors and share > most:
         raise RewardlineError(
-            f"Rewards failed for {share:.0%} of recent rollouts, more than scoring.max_failed_share allows.\n{errors[0]}"
+            f"Rewards failed for {share:.0%} of recent rollouts, past scoring.max_failed_share.\n{errors[0]}"
         )
 
 
