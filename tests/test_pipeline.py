@@ -46,7 +46,7 @@ def assert_complete(workspace, run):
         assert sorted(point.step for point in client.get_metric_history(run.info.run_id, f"grpo/{name}")) == list(
             range(1, steps + 1)
         )
-    assert len(client.get_metric_history(run.info.run_id, "sft/loss")) == 64
+    assert len(client.get_metric_history(run.info.run_id, "sft/loss")) == 96
     assert "reports/report.html" in [file.path for file in client.list_artifacts(run.info.run_id, "reports")]
 
 

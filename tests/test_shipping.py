@@ -90,11 +90,11 @@ def ask(served):
 def test_chat_completions(ask):
     reply = ask()
     text = reply.choices[0].message.content
-    assert re.search(r"Final Answer: \d$", text) and reply.choices[0].finish_reason == "stop"
+    assert text.startswith("Step 1:") and reply.choices[0].finish_reason == "stop"
     assert reply.usage.total_tokens == reply.usage.prompt_tokens + reply.usage.completion_tokens
     short = ask(max_tokens=2)
     assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 2)
-    assert ask(stop="Answer:").choices[0].message.content == text.partition("Answer:")[0]
+    assert ask(stop="1:").choices[0].message.content == text.partition("1:")[0]
 
     *chunks, last = ask(stream=True, stream_options={"include_usage": True})
     assert (
@@ -103,8 +103,7 @@ def test_chat_completions(ask):
         and last.usage == reply.usage
     )
     assert (
-        "".join(chunk.choices[0].delta.content for chunk in ask(stream=True, stop=["l Ans"]))
-        == text.partition("l Ans")[0]
+        "".join(chunk.choices[0].delta.content for chunk in ask(stream=True, stop=["p 1"])) == text.partition("p 1")[0]
     )
     first, again = ([choice.message.content for choice in ask(n=8, temperature=2, seed=1).choices] for _ in "ab")
     assert first == again and len(set(first)) > 1

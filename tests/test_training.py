@@ -227,13 +227,14 @@ def test_a_gradient_that_is_not_finite_is_never_applied(warm, sums, tmp_path, mo
 
 
 def test_collapse_needs_a_real_fall_and_a_rising_reward():
-    def check(accuracy, slope, problems=200):
+    def check(accuracy, slope, problems=200, between=None):
         history = [{"step": step, "reward": slope * step} for step in range(1, 21)]
-        return guards.check_collapse(
-            history, [{"step": 0, "accuracy": 0.5}, {"step": 20, "accuracy": accuracy}], problems, Grpo()
-        )
+        validations = [
+            {"step": 10 * at, "accuracy": one} for at, one in enumerate([0.5, between or accuracy, accuracy])
+        ]
+        return guards.check_collapse(history, validations, problems, Grpo())
 
-    assert check(0.4, 1) is check(0.1, -1) is check(0.2, 1, problems=10) is None
+    assert check(0.4, 1) is check(0.1, -1) is check(0.2, 1, problems=10) is check(0.1, 1, between=0.5) is None
     with pytest.raises(RewardlineError, match=r"fell from 50\.0% at step 0 to 10\.0%"):
         check(0.1, 1)
 

@@ -1,6 +1,5 @@
 """What reaches the terminal."""
 
-import atexit
 import errno
 import gc
 import logging
@@ -33,9 +32,8 @@ def explain(error: BaseException) -> str:
 
 
 def collect_rarely() -> None:
-    """Half the time of importing torch and TRL, and of exiting after them, goes to garbage collection."""
+    """Half the time of importing torch and TRL goes to garbage collection."""
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
 
 
 @contextmanager

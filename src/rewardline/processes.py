@@ -27,6 +27,10 @@ def identify(process: psutil.Process | None = None) -> dict[str, Any]:
     }
 
 
+def identify_parent() -> dict[str, Any]:
+    return identify(psutil.Process(os.getppid()))
+
+
 def is_alive(identity: dict[str, Any]) -> bool:
     try:
         process = psutil.Process(identity["pid"])
@@ -67,7 +71,7 @@ def start_module(
 def tether() -> None:
     if os.getppid() != int(os.environ.pop("REWARDLINE_PARENT", os.getppid())):
         sys.exit(1)
-    when_any_ends([identify(psutil.Process(os.getppid()))], stop_self)
+    when_any_ends([identify_parent()], stop_self)
 
 
 def stop(*children: subprocess.Popen[str]) -> None:

@@ -18,6 +18,8 @@ from typing import Any, Literal, NamedTuple
 
 import cloudpickle
 
+from rewardline import processes
+
 START_SECONDS = 120.0
 MOST_LOG_BYTES = 4000
 HANG_REPORT = b"Timeout ("
@@ -49,6 +51,7 @@ class WorkerPool:
 
     def close(self) -> None:
         for worker in self.workers:
+            worker.is_closed = True
             worker.stop()
 
 
@@ -56,8 +59,11 @@ class _Worker:
     def __init__(self, make: Callable[[], Callable[..., Any]], timeout: float) -> None:
         self.make, self.timeout = make, timeout
         self.process: subprocess.Popen[bytes] | None = None
+        self.is_closed = False
 
     def call(self, arguments: tuple[Any, ...]) -> Result:
+        if self.is_closed:
+            return Result(None, "", "crashed", "The run is ending.")
         if self.process is None and (started := self._start()).failure:
             self.stop()
             return started
@@ -110,6 +116,7 @@ class _Worker:
 
 def _serve(connection: Connection) -> None:
     faulthandler.enable()
+    processes.when_any_ends([processes.identify_parent()], lambda: os.killpg(0, signal.SIGKILL))
     function = None
     with suppress(EOFError, OSError):
         while True:

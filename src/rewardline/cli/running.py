@@ -1,5 +1,7 @@
 """Commands that make and run a workspace."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -129,3 +131,5 @@ def stage(name: str) -> None:
     from rewardline.pipeline.stage import run_stage
 
     run_stage(name)
+    sys.stdout.flush()
+    os._exit(0)  # all is written and closed, and taking torch apart would cost every stage a second

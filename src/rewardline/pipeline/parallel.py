@@ -105,9 +105,8 @@ def _work(job: Path) -> None:
     context = Context.load(facts["stage"])
     is_gpu = hardware.detect(context.params.runtime.device).is_gpu
     # Ranks wait for each other through validation and compilation; a dead one is noticed by `_serve`, not by this.
-    dist.init_process_group(
-        "nccl" if is_gpu else "gloo", (job / "store").as_uri(), timedelta(hours=6), ranks.count(), ranks.index()
-    )
+    meeting = {"store": dist.FileStore(str(job / "store"), ranks.count()), "timeout": timedelta(hours=6)}
+    dist.init_process_group("nccl" if is_gpu else "gloo", world_size=ranks.count(), rank=ranks.index(), **meeting)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # Accelerate wants them, though the group exists
     PartialState(cpu=not is_gpu)
     if ranks.index():

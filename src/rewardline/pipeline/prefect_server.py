@@ -107,7 +107,9 @@ def _serve(descriptor: int, lasting: bool) -> None:
 
     _create_database()
     logging.getLogger("prefect").setLevel(logging.WARNING)
-    config = uvicorn.Config(SameOriginOnly(create_app(ephemeral=not lasting)), log_level="warning", timeout_graceful_shutdown=1)
+    config = uvicorn.Config(
+        SameOriginOnly(create_app(ephemeral=not lasting)), log_level="warning", timeout_graceful_shutdown=1
+    )
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 

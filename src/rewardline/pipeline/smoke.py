@@ -25,7 +25,7 @@ def write_data(folder: Path) -> list[str]:
     rows = [
         {
             "question": f"{name} has {a} {things} and gets {b} more. How many now?",
-            "answer": f"{a} + {b} = <<{a}+{b}={a + b}>>{a + b}\n#### {a + b}",
+            "answer": f"{a} + {b} = <<{a}+{b}={a + b}>>{a + b} now.\n#### {a + b}",
         }
         for name, things, a, b in product(NAMES, THINGS, (1, 2, 3), (1, 2, 3))
     ]

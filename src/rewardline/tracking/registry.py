@@ -42,8 +42,9 @@ class Registry:
             model = client.create_logged_model(experiment, card.origin.get("stage", "adapter"), source_run_id=run_id)
             client.log_model_artifacts(model.model_id, str(folder))
             client.finalize_logged_model(model.model_id, "READY")
+            # Given a model without a run, MLflow looks it up in its default store rather than in this one.
             version = client.create_model_version(
-                self.name, model.artifact_location, run_id, tags | {DIGEST: digest}, model_id=model.model_id
+                self.name, model.artifact_location, run_id, tags | {DIGEST: digest}, model_id=run_id and model.model_id
             )
             return str(version.version)
 

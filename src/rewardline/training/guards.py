@@ -40,11 +40,13 @@ def check_failures(history: Rows, errors: list[str], rollouts: int, most: float)
 
 
 def check_collapse(history: Rows, validations: Rows, problems: int, settings: Grpo) -> None:
-    if settings.guards.collapse is None or not validations:
+    """One dip may pass, so it takes two validations in a row."""
+    if settings.guards.collapse is None or len(validations) < 3:
         return
     best, now = max(validations, key=lambda row: row["accuracy"]), validations[-1]
-    drop = best["accuracy"] - now["accuracy"]
-    noise = math.sqrt(sum(row["accuracy"] * (1 - row["accuracy"]) for row in (best, now)) / problems)
+    higher = max(row["accuracy"] for row in validations[-2:])
+    drop = best["accuracy"] - higher
+    noise = math.sqrt(sum(share * (1 - share) for share in (best["accuracy"], higher)) / problems)
     rewards = [row["reward"] for row in history if "reward" in row and best["step"] < row["step"] <= now["step"]]
     if len(rewards) < 2 or drop < settings.guards.collapse * best["accuracy"] or drop <= 2.5 * noise or problems < 10:
         return
