@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -23,6 +24,11 @@ def wait_until(condition, seconds=90):
         assert time.monotonic() < deadline, "waited too long"
         time.sleep(0.05)
     return result
+
+
+def _hear_ctrl_c():
+    """A shell has its background jobs ignore it, and that is inherited."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def free_port():
@@ -86,6 +92,7 @@ class Workspace:
             stdout=log,
             stderr=log,
             start_new_session=True,
+            preexec_fn=_hear_ctrl_c,
         )
         process.output = lambda: os.pread(log.fileno(), 2**22, 0).decode()
         self.started.append(process)

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from support import Workspace
 
 from rewardline import Example, RewardlineError, format_data, load_data, to_examples
-from rewardline.config.schema import Model
+from rewardline.config.schema import Data, Model
 from rewardline.policy.chat import Chat
 from rewardline.rollout.demonstrations import tokenize
+from rewardline.tasks import splits as split_reading
 from rewardline.tasks import tables
 from rewardline.tasks.layouts import read_examples
 
@@ -38,7 +39,7 @@ def read(tmp_path, name, content, columns=None):
         ),
         (
             "a.json",
-            '{"data": [{"question": "How many, in all?", "answer": "1,200"},\n{"question": "Café total?", "answer": 7}]}',
+            '{"data": [{"question":"How many, in all?","answer":"1,200"},\n{"question":"Café total?","answer":7}]}',
         ),
     ],
 )
@@ -146,3 +147,17 @@ def test_formatted_rows_have_the_peer_layouts_and_read_back(tiny):
     assert chat.tokenizer.decode([label for label in tokens["labels"] if label >= 0]) == sft["completion"]
     with pytest.raises(RewardlineError, match="reads only 8192"):
         tokenize([sft | {"completion": "~" * 9000}], chat)
+
+
+def test_a_data_set_laid_out_as_on_the_hub_gives_its_main_configuration(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    card = "---\nconfigs:\n"
+    for subset in ("socratic", "main"):
+        card += f"- config_name: {subset}\n  data_files:\n"
+        for split in ("train", "test"):
+            card += f"  - split: {split}\n    path: {subset}-{split}.parquet\n"
+            rows = {"question": [f"{subset} {split}?"], "answer": ["So.\n#### 1,000"]}
+            pq.write_table(pa.table(rows), tmp_path / f"{subset}-{split}.parquet")
+    (tmp_path / "README.md").write_text(card + "---\n")
+    found = split_reading._download(str(tmp_path), Data())
+    assert found == {split: [Example(f"main {split}?", "1000", "So.")] for split in ("train", "test")}

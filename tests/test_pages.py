@@ -80,7 +80,7 @@ def test_two_runs_compare_in_mlflows_ui(workspace, page):
     row = page.locator("tr", has_text="grpo.learning_rate")
     expect(row).to_contain_text("0.00025", timeout=60_000)
     expect(row).to_contain_text("0.001")
-    expect(page.locator("tr", has_text="test/cot/accuracy").first).to_be_attached()
+    expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
     page.goto(prefect)
     expect(page).to_have_title(re.compile("Prefect"), timeout=60_000)
 

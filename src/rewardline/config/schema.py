@@ -65,7 +65,7 @@ class Data(Section):
     columns: dict[Literal["question", "answer", "solution", "nums", "target"], Name] = {}
     """Your column for each of ours, such as `{question: problem}`."""
     max_samples: Count | None = None
-    """The most training examples to keep."""
+    """The most training examples to keep. Validation then keeps at most a quarter as many, or 16."""
     validation_samples: Count = 256
     """Examples cut from train for validation; at most a fifth of it."""
     countdown: Puzzles = Puzzles()
@@ -210,7 +210,7 @@ class Turns(Section):
 
 class Evaluate(Section):
     max_samples: Count | None = None
-    """The most test problems, from the first on."""
+    """The most test problems, and validation problems, that an arm answers."""
     max_new_tokens: Count = 512
     """Tokens per answer: the same for every arm, and for GRPO's validation."""
     samples: Whole = 0

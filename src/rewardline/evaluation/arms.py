@@ -67,7 +67,11 @@ class Arm:
         demand = self.roller.demand(prompts, len(asked), samples, self.new_tokens)
         self.roller.prepare(demand, "evaluate.max_new_tokens")
         progress = Progress(f"evaluate {self.name}{label}", len(asked))
-        report = (lambda share: progress.update(int(share * len(asked)))) if ranks.index() == 0 else None
+
+        def report(share: float) -> None:
+            if ranks.index() == 0 and share > 0.1:  # the first answers to end say little about the rest
+                progress.update(round(share * len(asked)))
+
         groups = self.roller.run([example for example, _ in asked], demand, temperature, (seed,), prompts, report)
         return [episodes.row(episode) for group in groups for episode in group]
 

@@ -133,6 +133,8 @@ def promote_adapter(registry: Any) -> str:
         return promotion.promote_run(registry)
     except UnreachableError as error:
         return f"Promotion waits for the next run or `rewardline promote`. {error}"
+    except RewardlineError as error:
+        return f"Not promoted. {error}"
 
 
 @task(name="push", cache_policy=NO_CACHE, retries=len(RETRY_SECONDS), retry_delay_seconds=RETRY_SECONDS)

@@ -16,6 +16,7 @@ from filelock import FileLock
 from rewardline import console, layout, processes
 from rewardline.errors import RewardlineError
 from rewardline.storage import read_if_present, write_record
+from rewardline.tracking.store import redact
 
 START_SECONDS = 180
 
@@ -28,6 +29,11 @@ def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
     """
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if url := os.environ.get("PREFECT_API_URL"):
+        from prefect import get_client
+
+        with get_client(sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise RewardlineError(redact(f"PREFECT_API_URL does not answer ({error}). Start it, or unset it."))
         yield url
         return
     home = layout.state("prefect")

@@ -26,7 +26,7 @@ class Progress:
             return
         self.written = now
         self.marks.append((now, done))
-        since, before = self.marks[0]
+        since, before = self.marks[len(self.marks) > 2]  # the first stretch includes starting up
         left = (self.total - done) * (now - since) / (done - before)
         if self.file:
             write_record(self.file, {"name": self.name, "done": done, "total": self.total, "ends": time.time() + left})

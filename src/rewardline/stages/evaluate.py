@@ -39,7 +39,8 @@ def basis(context: Context) -> str:
     """Two validation results can be compared when this is the same."""
     problems = content_digest(layout.SPLITS / "validation.jsonl")
     task_file = context.user_code.get(context.params.task.rpartition(":")[0])
-    return digest([problems, context.params.task, task_file, context.params.evaluate.max_new_tokens])
+    settings = context.params.evaluate
+    return digest([problems, context.params.task, task_file, settings.max_new_tokens, settings.max_samples])
 
 
 def evaluate(context: Context, arm: str, weights: Path | None, test: list[Example], output: Path) -> None:
@@ -69,7 +70,7 @@ def evaluate(context: Context, arm: str, weights: Path | None, test: list[Exampl
     with closing(Toolbox(card.turns, task, context.user_code)) as toolbox:
         policy = load_policy(card.model, Chat(card.model, toolbox.schemas), params.runtime, weights)
         answering = Arm(arm, Roller.alone(policy, task, toolbox), params.evaluate.max_new_tokens, style, shots)
-        validation = read_examples(layout.SPLITS / "validation.jsonl")
+        validation = read_examples(layout.SPLITS / "validation.jsonl")[: params.evaluate.max_samples]
         answers = answering.evaluate(test, validation, params.evaluate, vars(params).get("seed", 0))
     if ranks.index() == 0:
         for name in ("test", "validation", "samples"):

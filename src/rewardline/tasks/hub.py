@@ -31,6 +31,8 @@ def resolve(kind: Literal["model", "dataset"], name: str, revision: str | None, 
         cached = Path(constants.HF_HUB_CACHE, folder, "refs", revision or "main")
         if last or cached.is_file():
             return last or cached.read_text().strip()
+        if revision is None and (snapshots := list(cached.parents[1].glob("snapshots/*"))):
+            return max(snapshots, key=lambda path: path.stat().st_mtime).name  # a download by commit leaves no ref
         refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404)
         raise failure(kind, name, error, retry=not refused) from None
 

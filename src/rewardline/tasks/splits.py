@@ -12,6 +12,7 @@ from rewardline.types import Example, digest
 
 Splits = dict[str, list[Example]]
 FEWEST_EXAMPLES = 5
+FEWEST_VALIDATED = 16
 MOST_HELD_OUT = 1000
 _SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|(val|valid|validation|dev)|(test))(?![a-z])")
 
@@ -75,7 +76,8 @@ def make_splits(task: Task, raw: Splits, data: Data) -> tuple[Splits, dict[str, 
         splits["test"], splits["train"] = _hold_out(splits["train"], MOST_HELD_OUT, "test")
     if not splits["validation"]:
         splits["validation"], splits["train"] = _hold_out(splits["train"], data.validation_samples, "validation")
-    splits["validation"] = splits["validation"][: data.validation_samples]
+    in_proportion = data.max_samples and max(FEWEST_VALIDATED, data.max_samples // 4)
+    splits["validation"] = splits["validation"][: data.validation_samples][:in_proportion]
     for split, examples in splits.items():
         for example in examples:
             if not task.judge(example, gold := task.completion(example)).correct:

@@ -39,6 +39,10 @@ class PackedSteps:
     is_between_updates = False
     """The weights, the optimizer and the step count agree, so a checkpoint may be saved."""
 
+    def __init__(self, model: nn.Module, args: Any, **options: Any) -> None:
+        args._n_gpu = min(1, args.n_gpu)  # one process uses one GPU, however many it sees
+        super().__init__(model=model, args=args, **options)  # type: ignore[call-arg]
+
     def training_step(self, _model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         self.is_between_updates = True
         with interrupt.held(False):
@@ -66,6 +70,9 @@ class PackedSteps:
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
         """TRL would write one at every checkpoint."""
+
+    def store_flos(self) -> None:
+        """It waits for the other processes, and the first must be able to save a checkpoint by itself."""
 
     def _load_rng_state(self, _checkpoint: Any) -> None:
         """Each step seeds itself."""
