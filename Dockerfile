@@ -6,16 +6,13 @@ RUN python -m venv /opt/rewardline
 ENV PATH=/opt/rewardline/bin:$PATH
 WORKDIR /source
 COPY constraints.txt ./
-# hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY pyproject.toml README.md LICENSE dvc.yaml ./
 COPY src src
-# hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint constraints.txt '.[s3]'
 
 FROM python:3.11.13-slim-bookworm
 # git for DVC, and g++ for torch.compile. Debian keeps only the newest version of each, so they cannot be pinned.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends git g++ \
     && rm -rf /var/lib/apt/lists/* \
