@@ -52,11 +52,13 @@ if __name__ == "__main__":
         stages = [
             line for line in run.output().splitlines() if line.startswith("Running stage") or line.endswith(": running")
         ]
+        family = broken.processes()
         WAYS[way](run, broken)
         killed = time.monotonic()
         run.wait(10)
         wait_until(lambda: not broken.processes(), 10)
         print(number, " ".join(command), way, stages[-1:], f"gone in {time.monotonic() - killed:.1f} s", flush=True)
+        broken.wait_until_empty(family)
     broken.rewardline("run")
     (record,) = broken.runs()
     logged = sorted(point.step for point in broken.mlflow().get_metric_history(record.info.run_id, "grpo/reward"))

@@ -141,6 +141,12 @@ class Workspace:
                     found.append(process)
         return found
 
+    def wait_until_empty(self, before):
+        """All must end within ten seconds. DVC also counts a dead process as alive until it has been reaped."""
+        wait_until(lambda: not self.processes(), 10)
+        with suppress(AssertionError):
+            wait_until(lambda: not any(psutil.pid_exists(process.pid) for process in before), 10)
+
     def stage_process(self):
         return next(
             one for one in reversed(self.processes()) if "stage" in one.cmdline()[2:3] and "python" in one.cmdline()[0]

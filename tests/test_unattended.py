@@ -59,9 +59,10 @@ def test_each_way_of_dying_resumes_to_the_same_bytes(workspace):
         pausable(workspace, step)
         run = workspace.start(*command)
         wait_until(lambda: workspace.steps_done() == step or run.poll())  # noqa: B023
+        family = workspace.processes()
         kill(run)
         assert run.wait(10) != 0
-        wait_until(lambda: not workspace.processes(), 10)
+        workspace.wait_until_empty(family)
         assert list(workspace.path.glob(f".rewardline/checkpoints/grpo/*/checkpoint-{checkpoint}/whole.json")), (
             run.output()
         )
