@@ -52,14 +52,17 @@ def ours(args):
 
     def score_all(groups, step):
         # A cut-off completion earns nothing, which would leave groups without signal. Here every row must train.
-        return score([[replace(episode, stop_reason="stop") for episode in group] for group in groups], step)
+        reasons = ["length" if at < args.silent_groups else "stop" for at in range(len(groups))]
+        return score(
+            [[replace(one, stop_reason=reasons[at]) for one in group] for at, group in enumerate(groups)], step
+        )
 
     run.rubric.score = score_all
     clock, seconds = workloads.step_clock()
     run.trainer.add_callback(clock)
     run.run(folder / "adapter")
     warm = metrics.read(folder / metrics.TRAINING)[1:]
-    assert all(row["trained_share"] == 1 for row in warm)
+    assert all(row["trained_share"] == 1 - args.silent_groups / args.prompts for row in warm)
     return {
         "s": fmean(seconds[1:]),
         "first_s": seconds[0],
@@ -120,6 +123,7 @@ if __name__ == "__main__":
     parser.add_argument("--new-tokens", type=int)
     parser.add_argument("--preamble", type=int, default=0, help="questions put before each; 12 give about 800 tokens")
     parser.add_argument("--steps", type=int, default=2, help="warm steps, after the first")
+    parser.add_argument("--silent-groups", type=int, default=0, help="groups without signal, on our side only")
     parser.add_argument("--stock-batch", type=int, help="rows per micro-batch of stock's gradient pass")
     args = parser.parse_args()
     args.prompts = args.prompts or {"cpu": 8, "gpu": 32}[args.workload]

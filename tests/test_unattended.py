@@ -86,6 +86,12 @@ def test_a_failure_shows_in_mlflow_and_is_not_retried(workspace):
     assert workspace.weights()
 
 
+def test_a_hub_that_does_not_answer_is_tried_again(workspace):
+    workspace.env |= {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    output = workspace.rewardline("run", "--set", "data.source=nobody/nothing", ok=False)
+    assert output.count("configure: running") == 3 and "Set data.source to" in output
+
+
 def test_a_schedule_serves_the_flow_which_can_be_cancelled_but_not_from_another_origin(workspace):
     port = free_port()
     api = f"http://127.0.0.1:{port}/api"

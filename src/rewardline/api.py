@@ -183,7 +183,7 @@ def train(
 
             rows = [sft_row(example, judge, policy.chat, toolbox) for example in examples]
             train_sft(policy, rows, params.sft, card, folder, seed, seconds)
-            policy.save(output, card)
+            policy.save(folder / "final", card)
         else:
             from rewardline.training.grpo import GrpoJob, GrpoRun
 
@@ -192,7 +192,13 @@ def train(
                 policy, judge, toolbox, examples, validation, params.grpo, chosen, card, folder, seed,
                 params.evaluate.max_new_tokens, params.scoring, params.audit, checkpoint_seconds=seconds,
             )  # fmt: skip
-            GrpoRun(job).run(output)
+            GrpoRun(job).run(folder / "final")
+    # Earlier weights in this folder give way only now, and all of them: they may be of another kind.
+    for old in [*output.glob("*.safetensors*"), *output.glob("adapter_config.json")]:
+        old.unlink()
+    for file in list((folder / "final").iterdir()):
+        file.replace(output / file.name)
+    (folder / "final").rmdir()
     return Trained(output, metrics.read(folder / metrics.TRAINING))
 
 

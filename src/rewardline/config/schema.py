@@ -90,7 +90,7 @@ class Sft(Section):
     schedule: Schedule = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 5
-    """Steps over which the rate rises from zero."""
+    """Steps over which the rate rises from zero; at most half the run."""
     epochs: Positive = 1.0
     """Passes over the examples."""
     batch_size: Count = 16

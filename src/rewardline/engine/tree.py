@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-BLOCK = 128
+BLOCK = 64
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from rewardline.engine.compiling import compiled, varying
 from rewardline.engine.hardware import Hardware
 from rewardline.engine.tree import BLOCK, Tree
 
-QUERIES = BLOCK // 2
 KEY_MULTIPLE = 32  # oneDNN builds a kernel for each new shape
 
 
@@ -45,9 +44,9 @@ class BlockTreeAttention:
 
     def __init__(self, tree: Tree, hardware: Hardware) -> None:
         keys, visible = [], []
-        for start in range(0, len(tree.ends), QUERIES):
-            queries = np.arange(start, start + QUERIES)[:, None]
-            seen = np.flatnonzero(tree.ends[: start + QUERIES] > start)
+        for start in range(0, len(tree.ends), BLOCK):
+            queries = np.arange(start, start + BLOCK)[:, None]
+            seen = np.flatnonzero(tree.ends[: start + BLOCK] > start)
             padding = -len(seen) % KEY_MULTIPLE
             keys.append(np.pad(seen, (0, padding)))
             visible.append(np.pad((seen <= queries) & (queries < tree.ends[seen]), ((0, 0), (0, padding))))
@@ -70,10 +69,10 @@ def _blocks(
     """For each block: its rows of `q`, its nodes, its queries, its keys and its attention weights."""
     repeat = q.shape[1] // k.shape[1]
     for block, (start, end) in enumerate(pairwise(bounds.tolist())):
-        rows, nodes = slice(block * QUERIES * repeat, (block + 1) * QUERIES * repeat), keys[start:end]
+        rows, nodes = slice(block * BLOCK * repeat, (block + 1) * BLOCK * repeat), keys[start:end]
         queries, seen = q[:, rows].contiguous(), k.index_select(1, nodes)
         scores = torch.bmm(queries, seen.mT)
-        grouped = scores.view(len(q), QUERIES, repeat, -1)
+        grouped = scores.view(len(q), BLOCK, repeat, -1)
         torch.add(bias[:, None, start:end], grouped, alpha=scale, out=grouped)
         yield rows, nodes, queries, seen, scores.softmax(-1)
 

@@ -71,7 +71,10 @@ class Chat:
         return self._template(messages, True, thinking and self.thinking, tools)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        chunks = (texts[at : at + 2048] for at in range(0, len(texts), 2048))  # the tokenizer keeps much per text
+        return [
+            ids for chunk in chunks for ids in self.tokenizer(chunk, add_special_tokens=False, verbose=False).input_ids
+        ]
 
     def decode(self, tokens: list[int], prompt: str = "") -> str:
         """A turn's text, without its stop token. A `<think>` that the prompt left open is put back."""

@@ -74,8 +74,7 @@ class Roller:
 
     def demand(self, prompts: list[str], groups: int, group_size: int, new_tokens: int) -> Demand:
         """For this many groups at a time, drawn from these prompts."""
-        chunks = (self.policy.chat.encode(prompts[at : at + 4096]) for at in range(0, len(prompts), 4096))
-        longest = max(len(tokens) for chunk in chunks for tokens in chunk)
+        longest = max(map(len, self.policy.chat.encode(prompts)))
         return Demand(-(-groups // ranks.count()) * group_size, group_size, longest, new_tokens)
 
 

@@ -1,5 +1,6 @@
 """From `data.source` to train, validation and test examples."""
 
+import logging
 import re
 from collections import Counter
 from pathlib import Path
@@ -15,6 +16,7 @@ FEWEST_EXAMPLES = 5
 FEWEST_VALIDATED = 16
 MOST_HELD_OUT = 1000
 _SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|(val|valid|validation|dev)|(test))(?![a-z])")
+log = logging.getLogger(__name__)
 
 
 def source_files(source: str) -> dict[Path, str] | None:
@@ -50,7 +52,8 @@ def read_source(task: Task, data: Data) -> Splits:
     if files is None:
         splits = _download(data.source, data)
     for file, split in (files or {}).items():
-        splits.setdefault(split, []).extend(layouts.read_examples(file, data.columns))
+        splits.setdefault(split, []).extend(examples := layouts.read_examples(file, data.columns))
+        log.info("Read %d %s examples from %s.", len(examples), split, file.name)
     return splits
 
 

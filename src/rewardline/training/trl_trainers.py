@@ -98,7 +98,6 @@ class PackedSFTTrainer(PackedSteps, SFTTrainer):
 
 class PackedGRPOTrainer(PackedSteps, GRPOTrainer):
     reference_scorer: Scorer
-    skips_zero_advantages = True
 
     def __init__(self, batches: Batches, **options: Any) -> None:
         super().__init__(reward_funcs=_given_reward, rollout_func=self._roll_out, **options)
@@ -116,7 +115,7 @@ class PackedGRPOTrainer(PackedSteps, GRPOTrainer):
         counted = (inputs["completion_mask"] * inputs["tool_mask"]).bool()
         sampled = inputs["sampling_per_token_logps"]
         needed = counted.any(1)
-        if self.beta == 0 and self.skips_zero_advantages:
+        if self.beta == 0:
             needed &= inputs["advantages"] != 0
         needed[counted.any(1).int().argmax()] |= ~needed.any() & counted.any()  # one row still measures the gap
         tokens, mask = (torch.cat([inputs[f"prompt_{p}"], inputs[f"completion_{p}"]], 1) for p in ("ids", "mask"))
