@@ -23,8 +23,8 @@ WAYS = {
 def make(folder):
     workspace = Workspace.create(folder)
     workspace.set(
-        sft__epochs=12.0,
-        sft__learning_rate=1e-3,
+        sft__epochs=5.0,
+        sft__learning_rate=3e-3,
         grpo__max_steps=200,
         grpo__validate_every=50,
         runtime__checkpoint_seconds=0.5,
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     for number in range(1, args.kills + 1):
         command, way = rng.choice([("dvc", "repro"), ("rewardline", "run")]), rng.choice(list(WAYS))
         run = broken.start(*command)
-        time.sleep(rng.uniform(0.5, 9 if command[0] == "dvc" else 13))
+        time.sleep(rng.uniform(0.5, 12 if command[0] == "dvc" else 16))
         if run.poll() is not None:
             assert run.returncode == 0, run.output()
             print(number, "the run had finished")

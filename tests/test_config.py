@@ -1,11 +1,13 @@
 import runpy
+import shutil
 import sys
 
 import pytest
 from support import ROOT, Workspace
 
-from rewardline.config.loading import load_params, parse_assignments, with_settings
+from rewardline.config.loading import load_params, parse_assignments, parse_value, validate, with_settings
 from rewardline.errors import RewardlineError
+from rewardline.pipeline.experiment import overrides
 from rewardline.pipeline.workspace import PRESETS, preset_names
 
 SMOKE = PRESETS / "smoke.yaml"
@@ -56,6 +58,16 @@ def test_setting_a_value_keeps_comments_and_reads_numbers_as_dvc_does(tmp_path):
     params = load_params(tmp_path / "params.yaml")
     assert (params.grpo.learning_rate, params.prompt.answer_marker) == (1e-6, "####")
     assert text.startswith("# Every stage")
+
+
+def test_a_sweeps_settings_reach_dvc_as_they_are(tmp_path):
+    from dvc.utils.hydra import apply_overrides
+
+    settings = {"rewards.rewards.py:mine": 0.5, "rewards.format.weight": 0.2, "grpo.kl": 1e-6, "grpo.seed": None}
+    settings |= {"prompt.system": "It's {1}, or: 2", "lora.target_modules": ["q_proj"], "seed": 3}
+    edited = parse_value(with_settings(SMOKE, settings), "")
+    apply_overrides(path := shutil.copy(SMOKE, tmp_path / "params.yaml"), overrides(edited, settings))
+    assert load_params(path) == validate(edited)
 
 
 def test_a_typo_stops_both_ways_in_and_changes_nothing(fresh):

@@ -6,37 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from rewardline import console, layout, processes, sources
-from rewardline.config.loading import flatten, load_params, parse_value, with_settings
+from rewardline.config.loading import parse_value, validate, with_settings
 from rewardline.pipeline import graph, workspace
 
 
 def run(name: str, settings: dict[str, Any]) -> bool:
     edited = parse_value(with_settings(layout.PARAMS, settings), "params.yaml")
-    # Whole sections, since `rewards.accuracy.weight` may have to turn a bare number into a mapping.
-    sections = dict.fromkeys(key.partition(".")[0] for key in settings)
-    overrides = [f"++{section}={_hydra(edited[section])}" for section in sections]
+    params = validate(edited)
     # The temporary copy holds only what git tracks, and a new reward file is often not added yet.
-    named = [
-        value
-        for value in [*flatten(edited).values(), *load_params().turns.tools, *edited.get("rewards", [])]
-        if isinstance(value, str)
-    ]
-    code = sources.snapshot(value for value in named if Path(value.rpartition(":")[0]).is_file())
+    references = [params.task, *params.turns.tools, *(spec.function for spec in params.rewards.values())]
+    code = sources.snapshot(reference for reference in references if ".py:" in reference)
     untracked = workspace.git(Path(), "ls-files", "-z", "--others", "--", "dvc.lock", *code).stdout.split("\0")[:-1]
     with graph.repository() as repo:
-        return bool(repo.experiments.run(params=overrides, name=name, tmp_dir=True, copy_paths=untracked))
+        options = {"name": name, "tmp_dir": True, "copy_paths": untracked}
+        return bool(repo.experiments.run(params=overrides(edited, settings), **options))
 
 
-def _hydra(value: Any) -> str:
-    """A value in the syntax of DVC's `--set-param`."""
+def overrides(edited: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    """For DVC's `--set-param`. Whole sections, since a setting may turn a reward's bare weight into a mapping."""
+    sections = dict.fromkeys(key.partition(".")[0] for key in settings)
+    return [f"++{section}={_in_hydra_syntax(edited[section])}" for section in sections]
+
+
+def _in_hydra_syntax(value: Any) -> str:
     if isinstance(value, dict):
-        return (
-            "{"
-            + ",".join(f"{str(key).replace(':', chr(92) + ':')}:{_hydra(inner)}" for key, inner in value.items())
-            + "}"
-        )
+        pairs = (str(key).replace(":", "\\:") + ":" + _in_hydra_syntax(inner) for key, inner in value.items())
+        return "{" + ",".join(pairs) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(_hydra, value))}]"
+        return f"[{','.join(map(_in_hydra_syntax, value))}]"
     return "'" + value.replace("'", "\\'") + "'" if isinstance(value, str) else json.dumps(value)
 
 
