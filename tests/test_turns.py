@@ -127,6 +127,11 @@ def test_the_calculator_counts_in_the_headline(play):
     assert episode.calls[0].reply == "72" and episode.first_grade.correct
 
 
+def test_working_that_runs_out_of_turns_is_no_answer(play):
+    (episode,) = play([f"So far 72 {call('calculator', expression='72 + 1')}"] * 2, tools=["calculator"], max_turns=2)
+    assert episode.stop_reason == "turns" and episode.grade.answer is None
+
+
 def test_interaction_and_limits(play):
     first, second, never = play(["72"], ["5", "Final Answer: 72"], ["1", "2", "3"], interaction=True, max_turns=3)
     assert [(len(e.turns), e.first_grade.correct, e.grade.correct) for e in (first, second, never)] == [

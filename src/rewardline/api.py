@@ -167,15 +167,10 @@ def train(
         policy = load_policy(
             params.model, Chat(params.model, toolbox.schemas), params.runtime, start, params.lora, seed
         )
-        for key, value in (settings or {}).items():
-            if start and key.startswith("lora.") and key != "lora.enabled":
-                had = getattr(
-                    policy.model.peft_config["default"],
-                    {"lora.rank": "r", "lora.alpha": "lora_alpha"}.get(key, key[5:]),
-                )
-                if had != value:
-                    raise RewardlineError(f"{key} cannot change: the adapter in {start} has {had}.")
+        if start and params.lora.enabled:
+            _check_same_adapter(policy.model.peft_config["default"], flatten(settings or {}))
         shutil.rmtree(folder := output / "records", ignore_errors=True)
+        metrics.write(folder / metrics.TRAINING, [])
         seconds = params.runtime.checkpoint_seconds
         if algorithm == "sft":
             from rewardline.rollout.demonstrations import sft_row
@@ -193,12 +188,7 @@ def train(
                 params.evaluate.max_new_tokens, params.scoring, params.audit, checkpoint_seconds=seconds,
             )  # fmt: skip
             GrpoRun(job).run(folder / "final")
-    # Earlier weights in this folder give way only now, and all of them: they may be of another kind.
-    for old in [*output.glob("*.safetensors*"), *output.glob("adapter_config.json")]:
-        old.unlink()
-    for file in list((folder / "final").iterdir()):
-        file.replace(output / file.name)
-    (folder / "final").rmdir()
+    _move_weights(folder / "final", output)
     return Trained(output, metrics.read(folder / metrics.TRAINING))
 
 
@@ -224,6 +214,21 @@ def evaluate(
             "trained" if weights else "cot",
         )
         return arm.evaluate(examples, [], params.evaluate, params.seed)
+
+
+def _check_same_adapter(config: Any, settings: Mapping[str, Any]) -> None:
+    for key, had in {"lora.rank": config.r, "lora.alpha": config.lora_alpha, "lora.target_modules": None}.items():
+        if settings.get(key, had) != had:
+            raise RewardlineError(f"{key} cannot change when training goes on from an adapter.")
+
+
+def _move_weights(source: Path, output: Path) -> None:
+    """Earlier weights give way only once training has ended, and all of them do: they may be of another kind."""
+    for old in [*output.glob("*.safetensors*"), *output.glob("adapter_config.json")]:
+        old.unlink()
+    for file in list(source.iterdir()):
+        file.replace(output / file.name)
+    source.rmdir()
 
 
 _PIPELINE_ONLY = (
@@ -269,7 +274,6 @@ def _resolve_model(
         return *_resolve(task, settings, allowed, base, rewards), folder
     if folder.exists():
         return *_resolve(task, settings, allowed, {"model": {"name": str(folder.resolve())}}, rewards), None
-    revision = hub.resolve("model", str(model), flatten(settings or {}).get("model.revision"))
-    return *_resolve(
-        task, {**flatten(settings or {}), "model.revision": revision}, allowed, {"model": {"name": str(model)}}, rewards
-    ), None
+    pinned = flatten(settings or {})
+    pinned["model.revision"] = hub.resolve("model", str(model), pinned.get("model.revision"))
+    return *_resolve(task, pinned, allowed, {"model": {"name": str(model)}}, rewards), None

@@ -24,6 +24,7 @@ class Dialogue:
         self.attempt: list[str] = []
         self.instances: dict[str, Any] = {}
         self.lead = prompt
+        self.is_unfinished = False
 
     def hear(self, tokens: list[int], cut_off: bool) -> str | None:
         """Take the model's turn. Returns the text to put before its next one, or None if the episode is over."""
@@ -38,7 +39,7 @@ class Dialogue:
         if not requests and (not settings.interaction or self.grade().correct):
             return None
         if len(self.turns) >= settings.max_turns:
-            self.stop_reason = "turns"
+            self.stop_reason, self.is_unfinished = "turns", bool(requests)
             return None
         if requests:
             turn.calls = [self._call(*request) for request in requests[:MOST_CALLS_PER_TURN]]
@@ -57,7 +58,9 @@ class Dialogue:
             return Grade(False)
         if self.submitted.answer is not None and self.task.judge(self.example, self.attempt[-1]).answer is None:
             return self.submitted
-        return self.task.judge(self.example, "\n".join(self.attempt))
+        own = self.task.judge(self.example, "\n".join(self.attempt))
+        # Stopped in the middle of a call, the last number of its working is not an answer.
+        return self.submitted if self.is_unfinished and not own.well_formed else own
 
     def close(self) -> None:
         while self.instances:
