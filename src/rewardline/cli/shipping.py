@@ -60,7 +60,7 @@ def serve(
     """Serve an adapter through the OpenAI chat completions API."""
     import os
 
-    from rewardline.guard import is_loopback
+    from rewardline.network import is_loopback, listen
 
     key = os.environ.get("REWARDLINE_API_KEY")
     if not key and not is_loopback(host):
@@ -72,7 +72,7 @@ def serve(
     from rewardline.serving.engine import Engine
 
     runtime = load_params().runtime if layout.PARAMS.exists() else Runtime()
-    with server.listen(host, port) as listener:
+    with listen(host, port, "The server") as listener:
         server.serve(Engine(weights, runtime, max_prompt_tokens, max_new_tokens, raw), adapter, listener, key)
 
 

@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from rewardline import console, layout, processes
 from rewardline.errors import RewardlineError
+from rewardline.network import SameOriginOnly, listen
 from rewardline.storage import read_if_present, write_record
 from rewardline.tracking.store import redact
 
@@ -45,7 +46,7 @@ def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
             url = known["url"]
         else:
             # A run has a server of its own even then, so that closing `rewardline ui` cannot end it.
-            with _listen(port) as listener, (home / "server.log").open("a") as output:
+            with listen("127.0.0.1", port, "Prefect") as listener, (home / "server.log").open("a") as output:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
                 server = processes.start_module(
                     "rewardline.pipeline.prefect_server",
@@ -70,13 +71,6 @@ def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
         if server:
             _flush()
             processes.stop(server)
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise RewardlineError(f"Prefect cannot listen on port {port}: {error.strerror}. Choose another port.") from None
 
 
 def _wait(url: str, server: subprocess.Popen[str]) -> None:
@@ -108,8 +102,6 @@ def _serve(descriptor: int, lasting: bool) -> None:
     }
     import uvicorn
     from prefect.server.api.server import create_app
-
-    from rewardline.guard import SameOriginOnly
 
     _create_database()
     logging.getLogger("prefect").setLevel(logging.WARNING)

@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from contextlib import ExitStack, suppress
 from rewardline import interrupt, layout, processes
 from rewardline.config.loading import load_params
 from rewardline.errors import RewardlineError
+from rewardline.network import listen
 from rewardline.pipeline.prefect_server import START_SECONDS, prefect_api
 from rewardline.tracking import store
 from rewardline.tracking.sync import sync_pending
@@ -55,11 +55,8 @@ def ui(mlflow_port: int, prefect_port: int, browser: bool) -> None:
 
 
 def _start_mlflow(port: int) -> tuple[str, subprocess.Popen[str]]:
-    try:
-        with socket.create_server(("127.0.0.1", port)) as probe:
-            port = probe.getsockname()[1]
-    except OSError as error:
-        raise RewardlineError(f"MLflow cannot listen on port {port}: {error.strerror}. Set --mlflow-port.") from None
+    with listen("127.0.0.1", port, "MLflow") as probe:
+        port = probe.getsockname()[1]
     # The address goes through the environment: a command line is visible to every user.
     env = {"MLFLOW_BACKEND_STORE_URI": store.uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1", "--no-serve-artifacts"]

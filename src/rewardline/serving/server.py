@@ -19,8 +19,7 @@ from jinja2 import TemplateError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from rewardline.errors import RewardlineError
-from rewardline.guard import SameOriginOnly
+from rewardline.network import SameOriginOnly
 from rewardline.sampling.base import Continuation
 from rewardline.serving.engine import Choice, Engine
 from rewardline.serving.protocol import ChatRequest
@@ -28,13 +27,6 @@ from rewardline.serving.protocol import ChatRequest
 MOST_BODY_BYTES = 2**20
 MOST_OPEN_CHOICES = 1024
 Piece = tuple[int, str, str | None]
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise RewardlineError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
 
 
 def serve(engine: Engine, name: str, listener: socket.socket, key: str | None) -> None:

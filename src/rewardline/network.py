@@ -1,8 +1,20 @@
-"""Keeping web pages away from a server on loopback."""
+"""Listening for our servers, and keeping web pages away from those on loopback."""
 
 import ipaddress
+import socket
 from typing import Any
 from urllib.parse import urlsplit
+
+from rewardline.errors import RewardlineError
+
+
+def listen(host: str, port: int, name: str) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise RewardlineError(f"{name} cannot listen on {host}, port {port}: {error.strerror}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms for an acknowledgement
+    return listener
 
 
 def is_loopback(host: str) -> bool:
