@@ -67,7 +67,7 @@ def test_each_way_of_dying_resumes_to_the_same_bytes(workspace):
             run.output()
         )
         assert workspace.runs()[-1].info.status == "KILLED"
-        if step == 2:
+        if step < 9:
             assert workspace.weights() == unbroken, "the last good adapter is put back"
 
     pausable(workspace, -1)

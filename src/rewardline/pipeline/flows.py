@@ -122,7 +122,7 @@ def run_stage(name: str) -> Any:
             with contextlib.suppress(RewardlineError, OSError):
                 graph.restore(name)
     if status:
-        reason = failure.get("error", last).partition("\n")[0]
+        reason = failure.get("error", last).partition("\n")[0].removeprefix("Error: ")
         raise (UnreachableError if failure.get("retry") else RewardlineError)(f"The stage {name} failed. {reason}")
     return None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from rewardline import console, interrupt, layout, processes
 from rewardline.errors import RewardlineError, UnreachableError, suggest
-from rewardline.pipeline import configure, lock
+from rewardline.pipeline import configure, last_good, lock
 from rewardline.records import work
 from rewardline.records.progress import Progress
 from rewardline.stages.context import Context
@@ -38,6 +38,7 @@ def run_stage(name: str) -> None:
         layout.state("progress.json").unlink(missing_ok=True)
         try:
             if name == "configure":
+                last_good.keep()
                 configure.configure()
             elif name == "track":
                 _track()
@@ -98,10 +99,12 @@ def _journalled(name: str, owner: dict[str, Any]) -> Iterator[Journal]:
     try:
         yield journal
     except KeyboardInterrupt:
+        last_good.put_back(name)
         journal.update(status=KILLED)
         print(f"{name} was stopped. The same command goes on from here.", file=sys.stderr)
         raise
     except Exception as error:
+        last_good.put_back(name)
         with suppress(OSError):
             close_running(FAILED, console.explain(error))
         raise
