@@ -92,7 +92,7 @@ def stock(args):
             return batch
 
     rows = args.prompts * args.group
-    micro = min(rows, args.stock_batch or {"cpu": 4, "gpu": 32}[args.workload])
+    micro = min(rows, args.stock_batch or {"cpu": 8, "gpu": 32}[args.workload])
     config = GRPOConfig(
         **options,
         max_steps=args.steps + 1,
