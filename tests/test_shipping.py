@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import Workspace, wait_until
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rewardline.records import episodes
+from rewardline import evaluate
 
 KEY = "let-me-in"
 pytestmark = pytest.mark.xdist_group("shipping")
@@ -46,21 +46,19 @@ def test_the_gate_refuses_promotes_and_rolls_back(workspace):
     assert workspace.json("reports/metrics.json")["grpo"]["vs_champion_low"] > 0
 
 
-def test_an_export_answers_as_the_adapter_does(workspace, tmp_path):
+def test_an_export_answers_as_the_adapter_does(workspace, sums, tmp_path, monkeypatch):
     workspace.rewardline("export", tmp_path / "out", "--adapter", "grpo")
     assert "not empty" in workspace.rewardline("export", tmp_path / "out", ok=False)
     model, tokenizer = (kind.from_pretrained(tmp_path / "out") for kind in (AutoModelForCausalLM, AutoTokenizer))
-    template, rows = (
-        json.loads((tmp_path / "out/prompt.json").read_text())["text"],
-        episodes.read(workspace / "evaluations/grpo/test.parquet"),
-    )
-    same = 0
-    for row in rows:
+    template = json.loads((tmp_path / "out/prompt.json").read_text())["text"]
+    # In float32, as the export is: in bf16 a near tie may fall the other way.
+    monkeypatch.chdir(workspace.path)
+    settings = {"runtime.precision": "fp32", "evaluate.max_new_tokens": 32}
+    for row in evaluate("adapters/grpo", sums["test"], settings=settings).test:
         assert template.replace("{question}", row["question"]) == row["prompt"]
         inputs = tokenizer(row["prompt"], add_special_tokens=False, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=32)[0, inputs.input_ids.shape[1] :]
-        same += tokenizer.decode(output, skip_special_tokens=True) == row["completion"]
-    assert same >= 0.9 * len(rows)  # the evaluation may have run in bf16, where near ties fall either way
+        assert tokenizer.decode(output, skip_special_tokens=True) == row["completion"]
     assert "base_model" in (tmp_path / "out/README.md").read_text()
 
 
