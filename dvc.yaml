@@ -22,7 +22,7 @@ stages:
 
   sft:
     cmd: rewardline stage sft
-    deps: [settings/sft.json, data/sft/train.jsonl]
+    deps: [settings/sft.json, data/sft/train.jsonl, data/splits/train.jsonl]
     outs: [adapters/sft, records/sft]
 
   grpo:
@@ -30,13 +30,19 @@ stages:
     deps: [settings/grpo.json, data/splits/train.jsonl, data/splits/validation.jsonl, adapters/sft]
     outs: [adapters/grpo, records/grpo]
 
+  # This stage, and the arms `few_shot`, `grpo_base` and `champion`, do nothing unless params.yaml asks for them.
+  grpo_base:
+    cmd: rewardline stage grpo_base
+    deps: [settings/grpo_base.json, data/splits/train.jsonl, data/splits/validation.jsonl]
+    outs: [adapters/grpo_base, records/grpo_base]
+
   evaluate:
-    # `few_shot` and `champion` do nothing unless params.yaml asks for them.
     foreach:
       direct: data/splits/test.jsonl
       cot: data/splits/test.jsonl
       few_shot: data/splits/train.jsonl
       sft: adapters/sft
+      grpo_base: adapters/grpo_base
       grpo: adapters/grpo
       champion: data/splits/test.jsonl
     do:

@@ -31,23 +31,7 @@ def ours(args):
     params, task, toolbox, policy, card = workloads.our_setup(args, grpo=grpo, audit={"enabled": False})
     folder, started = Path(tempfile.mkdtemp()), time.perf_counter()
     rewards = Rewards.from_settings({"random": workloads.random_reward})
-    run = GrpoRun(
-        GrpoJob(
-            policy,
-            task,
-            toolbox,
-            problems(args),
-            [],
-            params.grpo,
-            rewards,
-            card,
-            folder,
-            0,
-            0,
-            params.scoring,
-            params.audit,
-        )
-    )
+    run = GrpoRun(GrpoJob(params, policy, task, toolbox, problems(args), [], rewards, card, folder))
     score = run.rubric.score
 
     def score_all(groups, step):

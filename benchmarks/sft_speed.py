@@ -14,12 +14,13 @@ def examples(args):
 
 def ours(args):
     from rewardline.records import metrics
-    from rewardline.rollout.demonstrations import sft_row
+    from rewardline.rollout.demonstrations import sft_row, tokenize
     from rewardline.training.sft import train_sft
 
     params, task, toolbox, policy, card = workloads.our_setup(args, sft={"batch_size": args.batch})
     folder = Path(tempfile.mkdtemp())
-    train_sft(policy, [sft_row(one, task, policy.chat, toolbox) for one in examples(args)], params.sft, card, folder)
+    rows = [sft_row(one, task, policy.chat, toolbox) for one in examples(args)]
+    train_sft(policy, tokenize(rows, policy.chat), params, card, folder)
     times = [row["time"] for row in metrics.read(folder / metrics.TRAINING)]
     return {"examples_per_s": args.batch * args.steps / (times[-1] - times[WARM_UP - 1])}
 

@@ -41,7 +41,7 @@ def grpo_run(start, examples, folder, rewards=None, validation=(), watch=None, r
     """A run from a trained folder, ready to `run`. Settings are written as grpo__max_steps."""
     card = Card.load(start)
     document = card.model_dump(mode="json", include={"model", "turns"})
-    document |= {"runtime": {"precision": "fp32"}, "audit": {"enabled": False}}
+    document |= {"runtime": {"precision": "fp32"}, "audit": {"enabled": False}, "evaluate": {"max_new_tokens": 24}}
     document["grpo"] = {
         "max_steps": 4,
         "prompts_per_step": 4,
@@ -55,12 +55,7 @@ def grpo_run(start, examples, folder, rewards=None, validation=(), watch=None, r
     toolbox = Toolbox(params.turns, task)
     policy = load_policy(params.model, Chat(params.model, toolbox.schemas), params.runtime, start, params.lora)
     chosen = Rewards.from_settings(rewards or {"accuracy": 1.0}, params.turns)
-    return GrpoRun(
-        GrpoJob(
-            policy, task, toolbox, examples, validation, params.grpo, chosen, card, folder, 0, 24, params.scoring,
-            params.audit, params.sft.min_accuracy, replay, watch, params.runtime.checkpoint_seconds,
-        )
-    )  # fmt: skip
+    return GrpoRun(GrpoJob(params, policy, task, toolbox, examples, validation, chosen, card, folder, replay, watch))
 
 
 def gradient(model):

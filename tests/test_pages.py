@@ -87,7 +87,7 @@ def test_two_runs_compare_in_mlflows_ui(workspace, page):
 
 def test_a_workspace_stored_in_format_1_still_opens(tmp_path):
     workspace = Workspace(shutil.copytree(STORED, tmp_path / "stored"))
-    verdict = judge(workspace / "evaluations", 1)
+    verdict = judge(workspace / "evaluations", {"start": "sft", "reward_versions": [{}]})
     assert verdict["pairs"] == [pytest.approx(pair) for pair in workspace.json("reports/verdict.json")["pairs"]]
     write_report(
         tmp_path / "page.html",

@@ -8,8 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 from support import BIN, ROOT, Workspace, json_lines, wait_until
 
-STAGES = ["configure", "download", "format", "sft", "grpo"]
-STAGES += [f"evaluate@{arm}" for arm in ("direct", "cot", "few_shot", "sft", "grpo", "champion")] + ["report", "track"]
+STAGES = ["configure", "download", "format", "sft", "grpo", "grpo_base"]
+STAGES += [f"evaluate@{arm}" for arm in ("direct", "cot", "few_shot", "sft", "grpo_base", "grpo", "champion")]
+STAGES += ["report", "track"]
 PER_STEP = [
     "reward/accuracy",
     "reward/format",
@@ -69,6 +70,7 @@ def test_a_run_leaves_results_in_dvc_mlflow_and_prefect(finished):
         if name.startswith(("adapters/sft/", "data/raw/", ".rewardline"))
     ]
 
+    assert "GRPO started from SFT. On validation, SFT solved" in finished.json("reports/verdict.json")["notes"][-1]
     sentence = finished.json("reports/verdict.json")["sentence"]
     with closing(sqlite3.connect(finished / ".rewardline/prefect/prefect.db")) as prefect:
         tasks = prefect.execute("SELECT name, state_type FROM task_run ORDER BY start_time").fetchall()

@@ -1,5 +1,5 @@
 import json
-import shutil
+from collections import Counter
 from statistics import fmean
 
 import pytest
@@ -15,7 +15,7 @@ from trl import GRPOTrainer, SFTConfig, SFTTrainer
 from rewardline import RewardlineError, evaluate, format_data, train
 from rewardline.config.schema import Grpo
 from rewardline.records import episodes
-from rewardline.training import checkpoints, guards
+from rewardline.training import checkpoints, guards, rejection, sft
 from rewardline.training.problems import Problems
 from rewardline.training.trl_trainers import PackedGRPOTrainer, PackedSFTTrainer
 
@@ -239,12 +239,27 @@ def test_collapse_needs_a_real_fall_and_a_rising_reward():
         check(0.1, 1)
 
 
-def test_the_sft_threshold_stops_before_any_step(warm, sums, tmp_path):
-    shutil.copytree(warm, start := tmp_path / "start")
-    unanswerable = [type(example)(example.question, "99") for example in sums["validation"][:8]]
-    with pytest.raises(RewardlineError, match=r"below sft\.min_accuracy"):
-        grpo_run(start, sums["train"], tmp_path, validation=unanswerable, sft__min_accuracy=0.5).run(tmp_path / "out")
-    assert not json_lines(tmp_path / "metrics.jsonl")
+def test_rejection_sampling_trains_on_the_models_own_right_answers(warm, sums, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(sft, "train_sft", lambda policy, examples, *_: seen.append((policy.chat, examples)))
+    monkeypatch.setitem(rejection.SAMPLES_PER_FILE, "cpu", 64)
+    settings = {"sft.source": "sampled", "sft.max_samples": 20, "sft.sampling.max_new_tokens": 24}
+    train("sft", warm, sums["train"], tmp_path, settings=settings | {"sft.sampling.temperature": 1.2})
+    rows = [row for file in sorted((tmp_path / "records/samples").iterdir()) for row in episodes.read(file)]
+    kept = [row for row in rows if row["kept"]]
+    assert len(rows) == 20 * 8 and not all(row["correct"] for row in rows) and all(row["correct"] for row in kept)
+    assert {row["example_id"] for row in kept} == {row["example_id"] for row in rows if row["correct"]}
+    assert max(Counter(row["example_id"] for row in kept).values()) <= 2
+    assert len({(row["example_id"], row["completion"]) for row in kept}) == len(kept)
+    ((chat, examples),) = seen
+    for example, row in zip(examples, kept, strict=True):
+        labelled = [token for token in example["labels"] if token >= 0]
+        assert chat.tokenizer.decode(example["input_ids"]).startswith(row["prompt"] + row["completion"])
+        assert chat.tokenizer.decode(labelled[:-1]) == row["completion"] and labelled[-1] in chat.stop_ids
+
+    unanswerable = [type(example)(example.question, "99999") for example in sums["train"][:2]]
+    with pytest.raises(RewardlineError, match="none of its 16 samples right"):
+        train("sft", warm, unanswerable, tmp_path, settings=settings)
 
 
 def test_small_reward_gaps_stay_small(warm, sums, tmp_path):

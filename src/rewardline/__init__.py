@@ -22,8 +22,8 @@ _HOMES = {
     "RewardlineError": "errors",
     "Task": "tasks.base",
     "Gsm8kTool": "rollout.tools",
-    "RLTrainingTool": "tool",
-    "format_math_dataset": "tool",
+    "RLTrainingTool": "tool.actions",
+    "format_math_dataset": "tool.actions",
     **dict.fromkeys(
         ("audit_rewards", "build_reward", "evaluate", "format_data", "load_data", "to_examples", "train"), "api"
     ),

@@ -154,7 +154,7 @@ def train(
     from rewardline.policy.chat import Chat
     from rewardline.policy.model import load_policy
 
-    output, seed = Path(output), params.seed if params.grpo.seed is None else params.grpo.seed
+    output, seed = Path(output), params.grpo_seed
     is_ours = (output / CARD_FILE).exists() or (output / "records" / metrics.TRAINING).exists()
     if output.exists() and any(output.iterdir()) and not is_ours:
         raise RewardlineError(f"{output} holds other files. Choose an empty folder.")
@@ -171,22 +171,23 @@ def train(
             _check_same_adapter(policy.model.peft_config["default"], flatten(settings or {}))
         shutil.rmtree(folder := output / "records", ignore_errors=True)
         metrics.write(folder / metrics.TRAINING, [])
-        seconds = params.runtime.checkpoint_seconds
         if algorithm == "sft":
-            from rewardline.rollout.demonstrations import sft_row
+            from rewardline.rollout.demonstrations import sft_row, tokenize
+            from rewardline.training.rejection import own_answers
             from rewardline.training.sft import train_sft
 
-            rows = [sft_row(example, judge, policy.chat, toolbox) for example in examples]
-            train_sft(policy, rows, params.sft, card, folder, seed, seconds)
+            if params.sft.source == "sampled":
+                tokenized = own_answers(policy, judge, toolbox, examples, params, folder)
+            else:
+                rows = [sft_row(one, judge, policy.chat, toolbox) for one in examples[: params.sft.max_samples]]
+                tokenized = tokenize(rows, policy.chat)
+            train_sft(policy, tokenized, params, card, folder)
             policy.save(folder / "final", card)
         else:
             from rewardline.training.grpo import GrpoJob, GrpoRun
 
             chosen = Rewards.from_settings(rewards or {"accuracy": 1.0}, params.turns)
-            job = GrpoJob(
-                policy, judge, toolbox, examples, validation, params.grpo, chosen, card, folder, seed,
-                params.evaluate.max_new_tokens, params.scoring, params.audit, checkpoint_seconds=seconds,
-            )  # fmt: skip
+            job = GrpoJob(params, policy, judge, toolbox, examples, validation, chosen, card, folder)
             GrpoRun(job).run(folder / "final")
     _move_weights(folder / "final", output)
     return Trained(output, metrics.read(folder / metrics.TRAINING))
@@ -232,8 +233,8 @@ def _move_weights(source: Path, output: Path) -> None:
 
 
 _PIPELINE_ONLY = (
-    "model.name", "sft.enabled", "sft.min_accuracy", "grpo.replay", "evaluate.few_shot", "evaluate.champion",
-    "runtime.processes", "runtime.hosts",
+    "model.name", "sft.enabled", "sft.min_accuracy", "grpo.start", "grpo.replay", "evaluate.few_shot",
+    "evaluate.champion", "evaluate.grpo_base", "runtime.processes", "runtime.hosts",
 )  # fmt: skip
 
 

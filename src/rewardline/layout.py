@@ -18,7 +18,7 @@ VERDICT = REPORTS / "verdict.json"
 REPORT = REPORTS / "report.html"
 
 BASELINES = ("direct", "cot", "few_shot")
-TRAINED = ("sft", "grpo")
+TRAINED = ("sft", "grpo_base", "grpo")
 ARMS = (*BASELINES, *TRAINED, "champion")
 
 

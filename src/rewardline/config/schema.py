@@ -49,6 +49,8 @@ class Puzzles(Section):
     """The largest target."""
     operators: Annotated[str, Field(pattern=r"^[-+*/]{1,4}$")] = "+-*/"
     """The operators that the generator uses. The grader always accepts all four."""
+    largest_first: bool = False
+    """List the numbers from the largest down, and make only puzzles that combining them in that order solves."""
     tries: Annotated[int, Field(ge=0, le=8)] = 2
     """The most failed tries that an SFT trace shows before its solution."""
     seed: Seed = 0
@@ -82,9 +84,28 @@ class Lora(Section):
     """The layers to adapt, such as `[q_proj, v_proj]`."""
 
 
+class Sampling(Section):
+    samples: Annotated[int, Field(ge=1, le=256)] = 8
+    """Answers sampled per problem."""
+    keep: Count = 2
+    """The most right answers kept per problem, so that easy problems do not crowd out the rest."""
+    temperature: Positive = 0.7
+    """Of those samples."""
+    max_new_tokens: Count = 512
+    """Tokens per answer. One that is cut off is not kept."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.changed("keep") and self.keep > self.samples:
+            raise ValueError("sft.sampling.keep must not be above sft.sampling.samples")
+        return self
+
+
 class Sft(Section):
     enabled: bool = True
-    """False starts GRPO from the base model. So does data without worked solutions."""
+    """False starts GRPO from the base model. So does data without worked solutions, unless `source` is `sampled`."""
+    source: Literal["reference", "sampled"] = "reference"
+    """Train on the data's worked solutions, or on the model's own right answers (rejection sampling)."""
     learning_rate: Positive = 3e-4
     """The peak rate."""
     schedule: Schedule = "linear"
@@ -96,9 +117,16 @@ class Sft(Section):
     batch_size: Count = 16
     """Examples per update, over all processes. Memory does not limit it."""
     max_samples: Count | None = None
-    """The most examples to train on."""
+    """The most problems to train on."""
     min_accuracy: Share | None = None
     """Stop before GRPO if validation accuracy after SFT is below this."""
+    sampling: Sampling = Sampling()
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.changed("sampling") and self.source != "sampled":
+            raise ValueError("sft.sampling has no effect without sft.source: sampled")
+        return self
 
 
 class Guards(Section):
@@ -109,6 +137,8 @@ class Guards(Section):
 
 
 class Grpo(Section):
+    start: Literal["best", "sft", "base"] = "best"
+    """`best` starts from SFT, unless the base model solves more validation problems."""
     max_steps: Count = 200
     """Optimizer updates."""
     learning_rate: Positive = 3e-5
@@ -223,6 +253,8 @@ class Evaluate(Section):
     """Above 0, adds the arm `few_shot` with this many worked examples."""
     champion: bool = False
     """Adds the registry's champion as an arm."""
+    grpo_base: bool = False
+    """Adds the arm `grpo_base`: a second GRPO run with the same settings, from the base model."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -287,6 +319,10 @@ class Params(Section):
         return value
 
     @property
+    def grpo_seed(self) -> int:
+        return self.seed if self.grpo.seed is None else self.grpo.seed
+
+    @property
     def registered_model(self) -> str:
         return self.tracking.registered_model or re.sub(r"[^\w.-]+", "-", self.tracking.experiment)
 
@@ -296,6 +332,7 @@ class Params(Section):
         generated = self.task == "countdown" and self.data.source is None
         builtins = {spec.function for spec in self.rewards.values()}
         countdown, data = self.task == "countdown", self.data
+        from_base = self.grpo.start == "base" or not self.sft.enabled
         for impossible, message in [
             (data.changed("countdown") and not generated, "data.countdown needs task: countdown and no data.source"),
             (data.source is None and data.changed("columns"), "data.columns needs a data.source"),
@@ -304,6 +341,8 @@ class Params(Section):
             (countdown and self.prompt.changed("answer_marker"), "prompt.answer_marker needs task: gsm8k"),
             ("tool_steps" in builtins and not self.turns.tools, "the tool_steps reward needs turns.tools"),
             (self.sft.min_accuracy is not None and not self.sft.enabled, "sft.min_accuracy needs sft.enabled: true"),
+            (self.grpo.start == "sft" and not self.sft.enabled, "grpo.start: sft needs sft.enabled: true"),
+            (self.evaluate.grpo_base and from_base, "evaluate.grpo_base would repeat grpo, which starts from base"),
             (not self.lora.enabled and self.lora.changed("target_modules"), "lora.target_modules needs lora.enabled"),
             (self.grpo.prompts_per_step % world, f"grpo.prompts_per_step must be a multiple of the {world} processes"),
             (self.sft.batch_size % world, f"sft.batch_size must be a multiple of the {world} processes"),

@@ -12,7 +12,7 @@ from rewardline.engine.hardware import Hardware
 
 
 def chunk_rows(hardware: Hardware) -> int:
-    return 2048 if hardware.is_gpu else 512
+    return 2048 if hardware.is_gpu else 256
 
 
 def token_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, hardware: Hardware) -> Tensor:

@@ -13,7 +13,7 @@ from rewardline.engine import tree
 from rewardline.engine.backbone import Backbone, Shape, active_adapter, low_rank
 from rewardline.engine.hardware import Hardware
 from rewardline.engine.head import chunk_rows, token_logprobs
-from rewardline.engine.tree_attention import tree_attention
+from rewardline.engine.tree_attention import KEPT_KEYS, tree_attention
 
 
 class Row(NamedTuple):
@@ -60,7 +60,7 @@ class PackedScorer:
     def batches(self, rows: Sequence[Row], capacity: int) -> list[list[int]]:
         # A GPU wants large passes. A CPU wants them to stay in its cache, yet not to repeat long prompts.
         prompt = max(row.scored[0] for row in rows)
-        wanted = 16384 if self.hardware.is_gpu else max(1536, 4 * prompt)
+        wanted = 16384 if self.hardware.is_gpu else max(2048, 4 * prompt)
         return tree.split([row.tokens[:-1] for row in rows], min(capacity, wanted))
 
     def __call__(self, rows: Sequence[Row], temperature: float) -> Tensor:
@@ -112,7 +112,8 @@ class PlainScorer:
 def _activation_bytes(shape: Shape, hardware: Hardware, lean: bool) -> int:
     """What the backward pass keeps per token. Compiled layers keep about half as much."""
     per_layer = 4 * shape.intermediate + 10 * shape.hidden + 3 * (shape.heads + shape.kv_heads) * shape.head_dim
-    return (shape.layers + 2) * per_layer * hardware.dtype.itemsize * (2 if lean else 3) // 2
+    weights = 0 if hardware.is_gpu else shape.heads * KEPT_KEYS
+    return (shape.layers + 2) * (per_layer * (2 if lean else 3) // 2 + weights) * hardware.dtype.itemsize
 
 
 class _AdaptedLinear(nn.Module):

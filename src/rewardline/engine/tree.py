@@ -39,15 +39,25 @@ def grow(sequences: Sequence[list[int]]) -> Tree:
 
 
 def split(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
-    """Indexes of the sequences, in batches whose trees have at most `budget` nodes, or hold one sequence."""
-    batches: list[list[int]] = []
-    nodes = 0
-    for index, shared in _in_order(sequences):
-        nodes += len(sequences[index]) - shared
-        if not batches or nodes > budget:
-            batches.append([])
-            nodes = len(sequences[index])
-        batches[-1].append(index)
+    """Indexes of the sequences, in batches whose trees have at most `budget` nodes, or hold one sequence.
+
+    What two neighbours share is computed twice if a cut falls between them, so cuts look for the gaps between groups.
+    """
+    order = list(_in_order(sequences))
+    batches, start = [], 0
+    while start < len(order):
+        end, nodes, cuts = start + 1, len(sequences[order[start][0]]), []
+        while end < len(order):
+            index, shared = order[end]
+            if nodes >= budget // 2:
+                cuts.append((shared / max(nodes, 1), -end))
+            nodes += len(sequences[index]) - shared
+            if nodes > budget:
+                end = -min(cuts)[1] if cuts else end
+                break
+            end += 1
+        batches.append([index for index, _ in order[start:end]])
+        start = end
     return batches
 
 

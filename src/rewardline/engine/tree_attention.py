@@ -1,8 +1,8 @@
 """Attention over a prefix tree: FlexAttention on a GPU, block by block on a CPU."""
 
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,10 @@ from rewardline.engine.hardware import Hardware
 from rewardline.engine.tree import BLOCK, Tree
 
 KEY_MULTIPLE = 32  # oneDNN builds a kernel for each new shape
+# Attention weights kept for the backward pass, per query and head. The rest are computed again, so that memory grows
+# with tokens and not with their square.
+KEPT_KEYS = 320
+BATCH_KEYS = 2048  # few enough that a batch of blocks stays in the cache
 
 
 def tree_attention(tree: Tree, hardware: Hardware) -> Attention:
@@ -40,7 +44,10 @@ class FlexTreeAttention:
 
 
 class BlockTreeAttention:
-    """Each block of queries gathers the nodes that any of them sees, and masks the rest."""
+    """Each block of queries gathers the nodes that any of them sees, and masks the rest.
+
+    Blocks that see equally many nodes go through each product together: one block is too little to share among threads.
+    """
 
     def __init__(self, tree: Tree, hardware: Hardware) -> None:
         keys, visible = [], []
@@ -50,68 +57,113 @@ class BlockTreeAttention:
             padding = -len(seen) % KEY_MULTIPLE
             keys.append(np.pad(seen, (0, padding)))
             visible.append(np.pad((seen <= queries) & (queries < tree.ends[seen]), ((0, 0), (0, padding))))
-        self.keys = varying(torch.from_numpy(np.concatenate(keys)), 0)
-        self.bounds = varying(torch.tensor([0, *map(len, keys)]).cumsum(0), 0)
-        self.bias = varying(torch.from_numpy(np.concatenate(visible, 1)).to(hardware.dtype).log(), 1)
+        widths = [len(seen) for seen in keys]
+        order = sorted(range(len(keys)), key=widths.__getitem__)
+        # No size is ever 1, for which torch.compile would make another graph.
+        self.blocks = varying(torch.tensor([value for at in order for value in (at, widths[at])]), 0)
+        self.keys = varying(torch.from_numpy(np.concatenate([keys[at] for at in order])), 0)
+        bias = torch.from_numpy(np.concatenate([visible[at].ravel() for at in order])).to(hardware.dtype).log()
+        self.bias = varying(bias, 0)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         # The queries of the heads that share a key head become more rows, so keys are never repeated.
         kv_heads, dim = k.shape[1:]
         folded = q.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
         k, v = (part.transpose(0, 1).contiguous() for part in (k, v))
-        out = _attend_blocks(folded, k, v, self.keys, self.bounds, self.bias, scale)
+        room = KEPT_KEYS if torch.is_grad_enabled() else 0
+        out, _ = _attend_blocks(folded, k, v, self.blocks, self.keys, self.bias, scale, room)
         return out.view(kv_heads, len(q), -1, dim).transpose(0, 1).flatten(1, 2)
 
 
-def _blocks(
-    q: Tensor, k: Tensor, keys: Tensor, bounds: Tensor, bias: Tensor, scale: float
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
-    """For each block: its rows of `q`, its nodes, its queries, its keys and its attention weights."""
-    repeat = q.shape[1] // k.shape[1]
-    for block, (start, end) in enumerate(pairwise(bounds.tolist())):
-        rows, nodes = slice(block * BLOCK * repeat, (block + 1) * BLOCK * repeat), keys[start:end]
-        queries, seen = q[:, rows].contiguous(), k.index_select(1, nodes)
+class _Batch(NamedTuple):
+    """Blocks of one width. Its tensors are [key heads * blocks, rows or nodes, dim]."""
+
+    rows: int
+    blocks: Tensor
+    nodes: Tensor
+    bias: Tensor
+    kept: Tensor | None
+    """Where its attention weights are kept, if there is room."""
+
+    def own(self, q: Tensor) -> Tensor:
+        return q.unflatten(1, (-1, self.rows)).index_select(1, self.blocks).flatten(0, 1)
+
+    def seen(self, k: Tensor) -> Tensor:
+        return k.index_select(1, self.nodes).view(len(k) * len(self.blocks), -1, k.shape[2])
+
+    def store(self, whole: Tensor, own: Tensor) -> None:
+        parts = own.unflatten(0, (len(whole), -1))
+        for at, block in enumerate(self.blocks.tolist()):
+            whole[:, block * self.rows : (block + 1) * self.rows] = parts[:, at]
+
+    def weigh(self, queries: Tensor, seen: Tensor, scale: float) -> Tensor:
         scores = torch.bmm(queries, seen.mT)
-        grouped = scores.view(len(q), BLOCK, repeat, -1)
-        torch.add(bias[:, None, start:end], grouped, alpha=scale, out=grouped)
-        yield rows, nodes, queries, seen, scores.softmax(-1)
+        grouped = scores.view(-1, len(self.blocks), BLOCK, self.rows // BLOCK, seen.shape[1])
+        torch.add(self.bias, grouped, alpha=scale, out=grouped)
+        return torch.softmax(scores, -1, out=self.kept)
+
+
+def _batches(q: Tensor, blocks: Tensor, keys: Tensor, bias: Tensor, kept: Tensor) -> Iterator[_Batch]:
+    order, widths = blocks.view(-1, 2).T.contiguous()
+    heads, rows, first, start = len(q), q.shape[1] // len(order), 0, 0
+    for width, equals in groupby(widths.tolist()):
+        last = first + len(list(equals))
+        for some in order[first:last].split(max(1, BATCH_KEYS // width)):
+            end, room = start + len(some) * width, None
+            if end * heads * rows <= kept.numel():
+                room = kept.view(-1)[start * heads * rows : end * heads * rows].view(-1, rows, width)
+            yield _Batch(rows, some, keys[start:end], bias[start * BLOCK : end * BLOCK].view(-1, BLOCK, 1, width), room)
+            start = end
+        first = last
 
 
 @torch.library.custom_op("rewardline::attend_blocks", mutates_args=())
-def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, bounds: Tensor, bias: Tensor, scale: float) -> Tensor:
-    out = torch.empty_like(q)
-    for rows, nodes, _, _, weights in _blocks(q, k, keys, bounds, bias, scale):
-        out[:, rows] = torch.bmm(weights, v.index_select(1, nodes))
-    return out
+def _attend_blocks(
+    q: Tensor, k: Tensor, v: Tensor, blocks: Tensor, keys: Tensor, bias: Tensor, scale: float, room: int
+) -> tuple[Tensor, Tensor]:
+    out, kept = _outputs(q, room)
+    for batch in _batches(q, blocks, keys, bias, kept):
+        batch.store(out, torch.bmm(batch.weigh(batch.own(q), batch.seen(k), scale), batch.seen(v)))
+    return out, kept
+
+
+def _outputs(q: Tensor, room: int) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(q), q.new_empty(*q.shape[:2], room)
 
 
 @torch.library.custom_op("rewardline::attend_blocks_backward", mutates_args=())
 def _attend_blocks_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, bounds: Tensor, bias: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights are computed again rather than kept, so that memory grows with tokens and not their square."""
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor,
+    blocks: Tensor, keys: Tensor, bias: Tensor, kept: Tensor, scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     grad_q = torch.empty_like(q)
-    grad_k, grad_v = (torch.zeros(k.shape[1], len(k), k.shape[2]) for _ in "kv")
-    for rows, nodes, queries, seen, weights in _blocks(q, k, keys, bounds, bias, scale):
-        grad_out = grad[:, rows].contiguous()
-        grad_weights = torch.bmm(grad_out, v.index_select(1, nodes).mT)
-        grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, q.dtype)
-        grad_q[:, rows] = torch.bmm(grad_scores, seen)
-        for total, part in ((grad_k, torch.bmm(grad_scores.mT, queries)), (grad_v, torch.bmm(weights.mT, grad_out))):
-            total.index_add_(0, nodes, part.transpose(0, 1).to(total.dtype, memory_format=torch.contiguous_format))
-    grad_k, grad_v = (torch.empty_like(k).copy_(part.transpose(0, 1)) for part in (grad_k.mul_(scale), grad_v))
+    heads, nodes, dim = k.shape
+    # Keys' and values' gradients side by side and node by node, which is what `index_add_` is fast at.
+    totals = torch.zeros(nodes, 2, heads, dim)
+    for batch in _batches(q, blocks, keys, bias, kept):
+        grad_out, queries, seen = batch.own(grad), batch.own(q), batch.seen(k)
+        weights = batch.weigh(queries, seen, scale) if batch.kept is None else batch.kept
+        grad_scores = torch._softmax_backward_data(torch.bmm(grad_out, batch.seen(v).mT), weights, -1, q.dtype)
+        batch.store(grad_q, torch.bmm(grad_scores, seen))
+        parts = torch.empty(len(batch.nodes), 2, heads, dim)
+        for at, part in enumerate((torch.bmm(grad_scores.mT, queries), torch.bmm(weights.mT, grad_out))):
+            parts[:, at] = part.view(heads, -1, dim).transpose(0, 1)
+        totals.index_add_(0, batch.nodes, parts)
+    grad_k, grad_v = (torch.empty_like(k).copy_(part.transpose(0, 1)) for part in (totals[:, 0] * scale, totals[:, 1]))
     return grad_q.mul_(scale), grad_k, grad_v
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.scale = inputs
-    ctx.save_for_backward(*tensors)
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.scale, _ = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, output[1])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attend_blocks_backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None, None
+def _backward(ctx: Any, grad: Tensor, _kept: None) -> tuple[Tensor | None, ...]:
+    return *_attend_blocks_backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None, None, None
 
 
 _attend_blocks.register_autograd(_backward, setup_context=_keep_inputs)
-_attend_blocks.register_fake(lambda q, *_: torch.empty_like(q))
+_attend_blocks.register_fake(lambda q, *others: _outputs(q, others[-1]))
 _attend_blocks_backward.register_fake(lambda _grad, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))

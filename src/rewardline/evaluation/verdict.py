@@ -15,6 +15,7 @@ NAMES = {
     "cot": "the base model thinking step by step",
     "few_shot": "the base model with examples",
     "sft": "SFT",
+    "grpo_base": "GRPO from the base model",
     "grpo": "GRPO",
     "champion": "the champion",
 }
@@ -31,8 +32,8 @@ def best_on_validation(summaries: Mapping[str, Any], arms: tuple[str, ...]) -> s
     return max(present, key=lambda arm: summaries[arm]["figures"]["validation_accuracy"])
 
 
-def judge(folder: Path, reward_versions: int) -> dict[str, Any]:
-    """Every pair of arms on the test problems, and the verdict in words."""
+def judge(folder: Path, origin: Mapping[str, Any]) -> dict[str, Any]:
+    """Every pair of arms on the test problems, and the verdict in words. `origin` is from the GRPO adapter's card."""
     summaries = evaluations.summaries(folder)
     outcomes = {arm: evaluations.outcomes(folder / arm, "test") for arm in summaries}
     order = sorted(summaries, key=lambda arm: arm == "grpo")
@@ -47,19 +48,25 @@ def judge(folder: Path, reward_versions: int) -> dict[str, Any]:
     )
     notes = [
         f"GRPO is {describe(pairs['grpo', arm])} {NAMES[arm]} ({accuracy[arm]:.1%}): {pairs['grpo', arm]}."
-        for arm in ("sft", "champion")
+        for arm in ("sft", "grpo_base", "champion")
         if arm in summaries
     ]
-    if "sft" not in summaries:
-        notes.append("GRPO started from the base model.")
+    notes.append(_start_note(origin))
     if (cut := summaries[baseline]["figures"]["truncated"]) > 0.1:
         notes.append(
             f"{cut:.0%} of that baseline's answers were cut off at evaluate.max_new_tokens and count as wrong."
         )
-    if reward_versions > 1:
+    if (reward_versions := len(origin["reward_versions"])) > 1:
         notes.append(f"This run was steered: {reward_versions} versions of the rewards shaped it.")
     differences = [{"arm": new, "against": old, **asdict(pair)} for (new, old), pair in pairs.items()]
     return {"sentence": sentence, "notes": notes, "baseline": baseline, "pairs": differences}
+
+
+def _start_note(origin: Mapping[str, Any]) -> str:
+    note = f"GRPO started from {'SFT' if origin['start'] == 'sft' else 'the base model'}."
+    if "base" in (accuracy := origin.get("start_accuracy", {})):
+        note += f" On validation, SFT solved {accuracy['sft']:.1%} and the base model {accuracy['base']:.1%}."
+    return note
 
 
 def describe(pair: Paired) -> str:

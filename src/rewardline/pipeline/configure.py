@@ -61,19 +61,28 @@ def resolve(params: Params) -> dict[str, dict[str, Any]]:
             "settings": asking | whole("turns") | pick("data", "max_samples", "validation_samples"),
             "user_code": code,
         },
-        "sft": {"settings": running | whole("seed", "lora", "turns") | {"sft": values["sft"] | {"min_accuracy": None}}},
+        "sft": {
+            "settings": running | whole("seed", "lora", "turns") | {"sft": values["sft"] | {"min_accuracy": None}},
+            "user_code": code if params.sft.source == "sampled" else {},
+        },
         "grpo": {
             "settings": running
             | whole("lora", "turns", "grpo")
             | pick("scoring", "timeout", "max_failed_share")
             | pick("sft", "min_accuracy")
             | pick("evaluate", "max_new_tokens")
-            | {"seed": params.seed if params.grpo.seed is None else params.grpo.seed},
+            | {"seed": params.grpo_seed},
             "user_code": code,
             **_rewards(params),
         },
         "report": {"settings": {}},
     }
+    from_base = {"grpo": values["grpo"] | {"start": "base"}, "sft": {"min_accuracy": None}}
+    stages["grpo_base"] = stages["grpo"] | {"settings": stages["grpo"]["settings"] | from_base}
+    if not params.evaluate.grpo_base:
+        stages["grpo_base"] = {"settings": asking | whole("turns"), "off": True}
+    elif "grpo_base" not in Path("dvc.yaml").read_text():
+        raise RewardlineError("evaluate.grpo_base needs its stages in dvc.yaml. Copy them from a new workspace's.")
     for arm in layout.ARMS:
         own = {"few_shot": ["few_shot"], "direct": ["baseline_formats"], "cot": ["baseline_formats"]}.get(arm, [])
         settings = answering | {"evaluate": answering["evaluate"] | pick("evaluate", *own)["evaluate"]}
@@ -82,6 +91,7 @@ def resolve(params: Params) -> dict[str, dict[str, Any]]:
     for stage, wanted in {
         "sft": params.sft.enabled,
         "few_shot": params.evaluate.few_shot,
+        "grpo_base": params.evaluate.grpo_base,
         "champion": champion,
     }.items():
         if not wanted:
@@ -100,7 +110,7 @@ def resolve(params: Params) -> dict[str, dict[str, Any]]:
         **{f"version.{name}": version for name, version in _libraries().items()},
     }
     # The rewards are left out of the key, since a run that was steered is resumed under its latest ones.
-    key = digest(stages | {"grpo": stages["grpo"] | {"rewards": None, "rewards_digest": None}})
+    key = digest({stage: record | {"rewards": None, "rewards_digest": None} for stage, record in stages.items()})
     operational = whole("runtime", "tracking", "audit", "scoring")
     return stages | {RUN: {"settings": operational, "params": logged, "revisions": revisions, "key": key}}
 

@@ -31,7 +31,8 @@ def promote_run(registry: Registry) -> str:
         raise RewardlineError("There is no evaluated adapter here yet. Run `rewardline run` first.")
     versions: dict[str, str] = {}
     for arm in (arm for arm in layout.TRAINED if arm in summaries):
-        lineage = {"parent_version": versions["sft"]} if versions else {}
+        start = Card.load(layout.ADAPTERS / arm).origin.get("start")
+        lineage = {"parent_version": versions[start]} if start in versions else {}
         versions[arm] = _register(registry, layout.ADAPTERS / arm, lineage)
     arm = best_on_validation(summaries, layout.TRAINED)
     if registry.was_rolled_back(versions[arm]) and registry.champion() != versions[arm]:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rewardline import console, interrupt, layout, processes
@@ -19,7 +20,7 @@ from rewardline.storage import write_record
 from rewardline.tracking import sync
 from rewardline.tracking.journal import FAILED, KILLED, RUNNING, Journal
 
-ON_MODEL = ("sft", "grpo", *(f"evaluate@{arm}" for arm in layout.ARMS))
+ON_MODEL = (*layout.TRAINED, *(f"evaluate@{arm}" for arm in layout.ARMS))
 STAGES = ("configure", "download", "format", *ON_MODEL, "report", "track")
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,10 @@ def run_stage(name: str) -> None:
 
 def execute(context: Context, journal: Journal | None) -> None:
     """The stage's own work. Only the process that has the journal reports."""
-    module = importlib.import_module(f"rewardline.stages.{context.name.partition('@')[0]}")
     if journal:
         Progress.file = layout.state("progress.json")
         context.announce = lambda folder: journal.update(live=journal.read()["live"] | {context.name: folder.name})
-    module.run(context)
+    _module(context.name).run(context)
 
 
 def close_running(status: str, error: str | None = None) -> None:
@@ -68,14 +68,18 @@ def close_running(status: str, error: str | None = None) -> None:
     sync.sync_pending()
 
 
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"rewardline.stages.{name.partition('@')[0]}")
+
+
 def _run(name: str, owner: dict[str, Any]) -> None:
     context = Context.load(name)
     with _journalled(name, owner) as journal:
-        module = None if name == "grpo" else importlib.import_module(f"rewardline.stages.{name.partition('@')[0]}")
+        module = _module(name)
         if context.record.get("code") not in (None, configure.code_digest(name)):
             raise RewardlineError("Rewardline's code changed after this run was configured. Run again.")
         runtime = context.params.runtime
-        if module and hasattr(module, "is_off") and module.is_off(context):
+        if hasattr(module, "is_off") and module.is_off(context):
             module.skip(context)
         elif name in ON_MODEL and runtime.processes * runtime.hosts > 1:
             from rewardline.pipeline import parallel

@@ -10,11 +10,12 @@ data:
   max_samples: null
   validation_samples: 128
   countdown:
-    train: 1000
+    train: 640
     test: 500
     numbers: [3]
-    largest: 10
-    operators: "+-*"
+    largest: 12
+    operators: "+-"
+    largest_first: true
     tries: 0
 
 lora:
@@ -26,23 +27,22 @@ sft:
   enabled: true
   learning_rate: 7.0e-4
   epochs: 1
-  batch_size: 8
-  max_samples: null
+  batch_size: 4
+  max_samples: 128  # enough for the format; GRPO then learns which signs to choose
 
 grpo:
-  max_steps: 40
+  max_steps: 70
   learning_rate: 1.0e-4
-  prompts_per_step: 16
-  group_size: 8
-  max_new_tokens: 64
-  temperature: 1.0
+  prompts_per_step: 24
+  group_size: 4
+  max_new_tokens: 56
+  temperature: 1.2  # keeps both signs in play while the model cannot yet tell them apart
   kl: 0.0
   loss: dapo
   validate_every: 10
 
 rewards:
   equation: 1.0
-  format: 0.1
 
 evaluate:
   max_samples: null

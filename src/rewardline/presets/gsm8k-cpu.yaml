@@ -17,21 +17,21 @@ lora:
 
 sft:
   enabled: true
-  learning_rate: 4.0e-4
+  learning_rate: 5.0e-4
   epochs: 1
-  batch_size: 16
-  max_samples: null
+  batch_size: 8
+  max_samples: 2400
 
 grpo:
-  max_steps: 60
-  learning_rate: 3.0e-5
-  prompts_per_step: 12
+  max_steps: 24
+  learning_rate: 5.0e-5
+  prompts_per_step: 16
   group_size: 8
   max_new_tokens: 256
   temperature: 0.8
   kl: 0.0
   loss: dapo
-  validate_every: 20
+  validate_every: 12
 
 rewards:
   accuracy: 1.0

@@ -14,6 +14,7 @@ from rewardline.types import Episode, Example
 
 ROLLOUTS = "rollouts"
 VALIDATIONS = "validations"
+SAMPLES = "samples"
 _TEXT = ("extracted", "solution", "turns", "log", "reward_error")
 
 

@@ -10,7 +10,13 @@ from rewardline.storage import FORMAT, checked, write_text
 
 TRAINING = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
-CURVES = {"sft": ("sft", TRAINING), "grpo": ("grpo", TRAINING), "validation": ("grpo", VALIDATION)}
+CURVES = {
+    "sft": ("sft", TRAINING),
+    "grpo": ("grpo", TRAINING),
+    "validation": ("grpo", VALIDATION),
+    "grpo_base": ("grpo_base", TRAINING),
+    "grpo_base_validation": ("grpo_base", VALIDATION),
+}
 """Each curve's stage and file."""
 
 

@@ -9,58 +9,66 @@ from pathlib import Path
 from rewardline import layout
 from rewardline.card import Card
 from rewardline.config.loading import load_params
+from rewardline.config.schema import Lora
 from rewardline.engine import ranks
 from rewardline.errors import RewardlineError
 from rewardline.policy.chat import Chat
-from rewardline.policy.model import load_policy
+from rewardline.policy.model import Policy, load_policy
 from rewardline.records import work
 from rewardline.records.examples import read_examples
 from rewardline.rewards import live
 from rewardline.rewards.rubric import Rewards
+from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.stages.context import Context
 from rewardline.storage import content_digest, read_if_present, write_record
 from rewardline.training import checkpoints
 from rewardline.training.grpo import GrpoJob, GrpoRun
+from rewardline.training.start import choose_start
 from rewardline.types import digest
 
-START = layout.ADAPTERS / "sft"
+SFT = layout.ADAPTERS / "sft"
 TRAIN, VALIDATION = layout.SPLITS / "train.jsonl", layout.SPLITS / "validation.jsonl"
 log = logging.getLogger(__name__)
 
 
 def run(context: Context) -> None:
     params, task, rewards = context.params, context.task(), Rewards.from_record(context.record["rewards"])
-    start = START if Card.load(START).trained else None
-    if params.sft.min_accuracy is not None and start is None:
-        raise RewardlineError("sft.min_accuracy has no effect: the data has no worked solutions, so there is no SFT.")
-    folder = ranks.on_first(lambda: _work_folder(context, rewards))
+    uses_sft = params.grpo.start != "base" or params.sft.min_accuracy is not None
+    if uses_sft and not Card.load(SFT).trained:
+        if params.sft.min_accuracy is not None or params.grpo.start == "sft":
+            setting = "grpo.start" if params.sft.min_accuracy is None else "sft.min_accuracy"
+            raise RewardlineError(f"{setting} has no effect: the data has no worked solutions, so there is no SFT.")
+        uses_sft = False
+    folder = ranks.on_first(lambda: _work_folder(context, rewards, uses_sft))
     context.announce(folder)
-    replay = context.record.get("replay")
+    replay, validation = context.record.get("replay"), read_examples(VALIDATION)
     with closing(Toolbox(params.turns, task, context.user_code)) as toolbox:
         chat = Chat(params.model, toolbox.schemas)
+
+        def load(start: str, train: Lora | None = None) -> Policy:
+            return load_policy(params.model, chat, params.runtime, SFT if start == "sft" else None, train, params.seed)
+
+        def roller(start: str) -> Roller:
+            return Roller.alone(load(start), task, toolbox)
+
+        origin = choose_start(roller, validation, params, context.card(), folder) if uses_sft else {"start": "base"}
         job = GrpoJob(
-            policy=load_policy(params.model, chat, params.runtime, start, params.lora, params.seed),
+            params=params,
+            policy=load(origin["start"], params.lora),
             task=task,
             toolbox=toolbox,
             train=read_examples(TRAIN),
-            validation=read_examples(VALIDATION),
-            settings=params.grpo,
+            validation=validation,
             rewards=rewards,
-            card=context.card(stage="grpo", start="sft" if start else "base"),
+            card=context.card(stage=context.name, **origin),
             folder=folder,
-            seed=params.seed,
-            validation_tokens=params.evaluate.max_new_tokens,
-            scoring=params.scoring,
-            audit=params.audit,
-            min_start_accuracy=params.sft.min_accuracy,
             replay=replay,
-            watch=None if replay else _watcher(context),
-            checkpoint_seconds=params.runtime.checkpoint_seconds,
+            watch=_watcher(context) if context.name == "grpo" and not replay else None,
         )
-        GrpoRun(job).run(layout.ADAPTERS / "grpo")
+        GrpoRun(job).run(layout.ADAPTERS / context.name)
     if ranks.index() == 0:
-        work.publish(folder, layout.RECORDS / "grpo")
+        work.publish(folder, layout.RECORDS / context.name)
         versions = read_if_present(folder / live.FILE)["versions"]
         if len(versions) > 1 and not replay:
             # DVC hashes a stage's inputs after it ran. So neither dvc.lock nor the run cache will ever offer this
@@ -85,7 +93,7 @@ def _watcher(context: Context) -> Callable[[], Rewards]:
     return watch
 
 
-def _work_folder(context: Context, rewards: Rewards) -> Path:
+def _work_folder(context: Context, rewards: Rewards, uses_sft: bool) -> Path:
     """The folder of the run that this one goes on from, or an empty one."""
     settings, record = context.params.grpo, copy.deepcopy(context.record)
     # Left out: what only decides when to stop, and the rewards, which a run's own history is compared with.
@@ -93,13 +101,13 @@ def _work_folder(context: Context, rewards: Rewards) -> Path:
     del record["settings"]["scoring"]["max_failed_share"]
     if settings.schedule == "constant":
         del record["settings"]["grpo"]["max_steps"]
-    key = digest([record, *map(content_digest, (TRAIN, VALIDATION, START))])
-    for folder in work.folders("grpo", f"{key}-*"):
+    key = digest([record, *map(content_digest, (TRAIN, VALIDATION)), uses_sft and content_digest(SFT)])
+    for folder in work.folders(context.name, f"{key}-*"):
         history = read_if_present(folder / live.FILE)
         reached = max(checkpoints.steps(folder), default=0)
         goes_on = reached <= settings.max_steps
         if work.status(folder) == "delivered":
             goes_on = reached < settings.max_steps and (len(history["versions"]) == 1 or bool(settings.replay))
         if goes_on and live.ends_with(history, rewards.digest):
-            return work.claim("grpo", folder.name, resume=True)
-    return work.claim("grpo", f"{key}-{rewards.digest[:8]}", resume=False)
+            return work.claim(context.name, folder.name, resume=True)
+    return work.claim(context.name, f"{key}-{rewards.digest[:8]}", resume=False)

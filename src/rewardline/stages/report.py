@@ -13,7 +13,7 @@ from rewardline.storage import write_record, write_text
 
 def run(_context: Context) -> None:
     origin = Card.load(layout.ADAPTERS / "grpo").origin
-    verdict = judge(layout.EVALUATIONS, len(origin["reward_versions"]))
+    verdict = judge(layout.EVALUATIONS, origin)
     figures = {arm: dict(summary["figures"]) for arm, summary in evaluations.summaries().items()}
     for pair in verdict["pairs"]:
         name = f"vs_{pair['against']}"
@@ -23,7 +23,8 @@ def run(_context: Context) -> None:
     write_text(layout.METRICS, json.dumps(figures, indent=1) + "\n")
     write_record(layout.VERDICT, verdict | {"origin": origin})
     for curve, (stage, file) in metrics.CURVES.items():
-        rows = [row for row in metrics.read(layout.RECORDS / stage / file) if curve != "grpo" or "reward" in row]
+        rows = metrics.read(layout.RECORDS / stage / file)
+        rows = [row for row in rows if "reward" in row] or rows  # only the first update on a batch has one
         # `dvc plots` fails on a file with no rows, which a skipped SFT would leave.
         write_text(layout.REPORTS / "curves" / f"{curve}.json", json.dumps(rows or [{"step": 0, "loss": None}]))
     write_report(layout.REPORT, verdict, layout.RECORDS / "sft", layout.RECORDS / "grpo", layout.EVALUATIONS)

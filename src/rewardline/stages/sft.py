@@ -1,20 +1,22 @@
 """The `sft` stage."""
 
 import logging
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 from rewardline import layout
 from rewardline.records import metrics, work
-from rewardline.records.examples import read_rows
+from rewardline.records.examples import read_examples, read_rows
 from rewardline.stages.context import Context
 from rewardline.storage import content_digest
 from rewardline.types import digest
 
-ROWS = layout.SFT_ROWS / "train.jsonl"
 log = logging.getLogger(__name__)
 
 
 def is_off(context: Context) -> bool:
-    return not context.params.sft.enabled or not ROWS.stat().st_size
+    return not context.params.sft.enabled or not _source(context).stat().st_size
 
 
 def skip(context: Context) -> None:
@@ -28,15 +30,29 @@ def run(context: Context) -> None:
     from rewardline.engine import ranks
     from rewardline.policy.chat import Chat
     from rewardline.policy.model import load_policy
+    from rewardline.rollout.demonstrations import tokenize
+    from rewardline.rollout.toolbox import Toolbox
+    from rewardline.training.rejection import own_answers
     from rewardline.training.sft import train_sft
 
     params, card = context.params, context.card(stage="sft")
-    key = digest([context.record, content_digest(ROWS)])
+    key = digest([context.record, content_digest(_source(context))])
     resume = work.status(layout.state("checkpoints", "sft", key)) != "delivered"
     folder = ranks.on_first(lambda: work.claim("sft", key, resume))
     context.announce(folder)
-    policy = load_policy(params.model, Chat(params.model), params.runtime, train=params.lora, seed=params.seed)
-    train_sft(policy, read_rows(ROWS), params.sft, card, folder, params.seed, params.runtime.checkpoint_seconds)
+    load = partial(load_policy, params.model, runtime=params.runtime, train=params.lora, seed=params.seed)
+    if params.sft.source == "sampled":
+        with closing(Toolbox(params.turns, task := context.task(), context.user_code)) as toolbox:
+            policy = load(Chat(params.model, toolbox.schemas))
+            examples = own_answers(policy, task, toolbox, read_examples(_source(context)), params, folder)
+    else:
+        policy = load(Chat(params.model))
+        examples = tokenize(read_rows(_source(context))[: params.sft.max_samples], policy.chat)
+    train_sft(policy, examples, params, card, folder)
     if ranks.index() == 0:
         policy.save(layout.ADAPTERS / "sft", card)
         work.publish(folder, layout.RECORDS / "sft")
+
+
+def _source(context: Context) -> Path:
+    return (layout.SPLITS if context.params.sft.source == "sampled" else layout.SFT_ROWS) / "train.jsonl"

@@ -47,7 +47,7 @@ class Countdown(Task):
         solution = puzzles.solve(example.columns["nums"], example.columns["target"])
         if solution is None:
             raise RewardlineError(f"No equation of at most {puzzles.MOST_NUMBERS} numbers solves: {example.question}")
-        trace = example.solution or puzzles.trace([], solution)
+        trace = example.solution or solution.working
         return replace(example, solution=trace, columns=example.columns | {"equation": solution.text})
 
     def grade(self, example: Example, text: str) -> Grade:

@@ -21,6 +21,10 @@ class Term(NamedTuple):
     steps: tuple[str, ...] = ()
     is_sum: bool = False
 
+    @property
+    def working(self) -> str:
+        return ", ".join(self.steps)
+
 
 def puzzle(nums: list[int], target: int) -> Example:
     question = f"Make {target} from {', '.join(map(str, nums))}."
@@ -34,7 +38,9 @@ def generate(settings: Puzzles) -> dict[str, list[Example]]:
     misses = 0
     while len(examples) < settings.test + settings.train:
         nums = [rng.randint(1, settings.largest) for _ in range(rng.choice(settings.numbers))]
-        solution = _guess(nums, settings.operators, rng)
+        if settings.largest_first:
+            nums.sort(reverse=True)
+        solution = _guess(nums, settings, rng)
         target = int(solution.value) if solution else 0
         key = (target, *sorted(nums))
         if solution is None or not 0 < target <= settings.largest_target or key in examples:
@@ -46,17 +52,19 @@ def generate(settings: Puzzles) -> dict[str, list[Example]]:
                 )
             continue
         misses = 0
-        guesses = [_guess(nums, settings.operators, rng) for _ in range(rng.randint(0, settings.tries))]
+        guesses = [_guess(nums, settings, rng) for _ in range(rng.randint(0, settings.tries))]
         failed = {guess.value: guess for guess in guesses if guess and guess.value != target}
         asked = puzzle(nums, target)
         columns = asked.columns | {"equation": solution.text}
-        examples[key] = Example(asked.question, asked.answer, trace(list(failed.values()), solution), columns)
-    made = list(examples.values())
+        worked = _search([*failed.values(), solution], target) if settings.tries else solution.working
+        examples[key] = Example(asked.question, asked.answer, worked, columns)
+    made = rng.sample(list(examples.values()), len(examples))  # the likeliest puzzles were found first
     return {"test": made[: settings.test], "train": made[settings.test :]}
 
 
-def trace(failed: list[Term], solution: Term) -> str:
-    return "\n".join(f"{', '.join(term.steps)}, {'yes' if term is solution else 'no'}" for term in [*failed, solution])
+def _search(tries: list[Term], target: int) -> str:
+    """A small model learns to check a try only when the target stands next to its result."""
+    return "\n".join(f"{term.working}, target {target}, {'yes' if term.value == target else 'no'}" for term in tries)
 
 
 def solve(nums: Sequence[int], target: int) -> Term | None:
@@ -82,11 +90,12 @@ def solve(nums: Sequence[int], target: int) -> Term | None:
     return search([Term(Fraction(n), str(n)) for n in nums]) if len(nums) <= MOST_NUMBERS else None
 
 
-def _guess(nums: list[int], operators: str, rng: random.Random) -> Term | None:
+def _guess(nums: list[int], settings: Puzzles, rng: random.Random) -> Term | None:
     """A random chain of operations whose every result is a positive integer, if that is what chance gives."""
-    term, *rest = [Term(Fraction(n), str(n)) for n in rng.sample(nums, len(nums))]
+    order = nums if settings.largest_first else rng.sample(nums, len(nums))
+    term, *rest = [Term(Fraction(n), str(n)) for n in order]
     for other in rest:
-        sign = rng.choice(operators)
+        sign = rng.choice(settings.operators)
         term = _combine(other, sign, term) if sign in "-/" and other.value > term.value else _combine(term, sign, other)
         if term.value <= 0 or term.value.denominator != 1:
             return None

@@ -84,7 +84,7 @@ def _log_curves(client: Any, journal: Journal, run: Any, receipt: dict[str, Any]
         folder = journal.records(stage)
         rows = [row for row in metrics.read(folder / file) if row["step"] > receipt.get(curve, -1)] if folder else []
         if rows and receipt.get("sending") == curve:  # the last attempt broke off: ask what arrived
-            marker = f"{curve}/{'accuracy' if curve == 'validation' else 'loss'}"
+            marker = f"{curve}/{'accuracy' if file == metrics.VALIDATION else 'loss'}"
             arrived = {point.step for point in client.get_metric_history(run.info.run_id, marker)}
             rows = [row for row in rows if row["step"] not in arrived]
         size = max(1, BATCH // max(map(len, rows), default=1))

@@ -16,9 +16,8 @@ from datasets import Dataset
 from trl import GRPOConfig
 
 from rewardline.card import Card
-from rewardline.config.schema import Audit, Grpo, Scoring
+from rewardline.config.schema import Grpo, Params
 from rewardline.engine import ranks
-from rewardline.errors import RewardlineError
 from rewardline.evaluation.audit import audit
 from rewardline.evaluation.scores import tool_use
 from rewardline.policy.model import Policy
@@ -44,25 +43,23 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class GrpoJob:
+    params: Params
     policy: Policy
     task: Task
     toolbox: Toolbox
     train: Sequence[Example]
     validation: Sequence[Example]
     """If empty, the last step is kept."""
-    settings: Grpo
     rewards: Rewards
     card: Card
     folder: Path
     """Gets the checkpoints, curves and rollouts, and is resumed from."""
-    seed: int
-    validation_tokens: int
-    scoring: Scoring
-    audit: Audit
-    min_start_accuracy: float | None = None
     replay: dict[str, Any] | None = None
     watch: Callable[[], Rewards] | None = None
-    checkpoint_seconds: float = 60
+
+    @property
+    def settings(self) -> Grpo:
+        return self.params.grpo
 
 
 class GrpoRun:
@@ -81,9 +78,9 @@ class GrpoRun:
         self.start = ranks.on_first(self._rewind)
         self.history = ranks.on_first(lambda: metrics.read(job.folder / metrics.TRAINING))
         self.rubric = live.LiveRubric(
-            job.folder / live.FILE, job.scoring, self._audit, job.watch, job.rewards.functions
+            job.folder / live.FILE, job.params.scoring, self._audit, job.watch, job.rewards.functions
         )
-        self.problems = Problems(job.train, settings, job.seed)
+        self.problems = Problems(job.train, settings, job.params.grpo_seed)
         if settings.curriculum:
             for batch in ranks.on_first(self._past_outcomes):
                 self.problems.observe(*batch)
@@ -96,7 +93,9 @@ class GrpoRun:
         )
         self.validation = None
         if job.validation:
-            self.validation = Validation(self.roller, job.validation, job.validation_tokens, job.folder, job.card)
+            self.validation = Validation(
+                self.roller, job.validation, job.params.evaluate.max_new_tokens, job.folder, job.card
+            )
         self.batch: list[tuple[Episode, Score]] = []
         self.pending: dict[str, Any] = {}
 
@@ -111,7 +110,14 @@ class GrpoRun:
             if trainer.ref_model is not None:
                 trainer.reference_scorer = type(trainer.scorer)(trainer.ref_model, trainer.scorer.hardware)  # type: ignore[call-arg]
             self.progress = Progress("grpo", settings.max_steps, self.start)
-            loop.train(trainer, job.card, self.start, job.checkpoint_seconds, self._on_step, settings.updates_per_batch)
+            loop.train(
+                trainer,
+                job.card,
+                self.start,
+                job.params.runtime.checkpoint_seconds,
+                self._on_step,
+                settings.updates_per_batch,
+            )
         guards.check_signal(self.history, settings, finished=True)
         self._validate(settings.max_steps)
         if ranks.index() == 0:
@@ -133,13 +139,13 @@ class GrpoRun:
         self.step, self.started = step, time.perf_counter()
         self.roller.prepare(self.demand, "grpo.max_new_tokens")
         examples = self.problems.draw((step - 1) // settings.updates_per_batch)
-        groups = self.roller.run(examples, self.demand, settings.temperature, (job.seed, step))
+        groups = self.roller.run(examples, self.demand, settings.temperature, (job.params.grpo_seed, step))
         sampled = time.perf_counter()
         scores = ranks.on_first(lambda: self.rubric.score(groups, step))
         self.pending = {"seconds/sampling": sampled - self.started, "seconds/rewards": time.perf_counter() - sampled}
         self.batch = [pair for group, row in zip(groups, scores, strict=True) for pair in zip(group, row, strict=True)]
         if errors := [score.error for _, score in self.batch if score.error]:
-            guards.check_failures(self.history, errors, len(self.batch), job.scoring.max_failed_share)
+            guards.check_failures(self.history, errors, len(self.batch), job.params.scoring.max_failed_share)
             log.warning("Step %d leaves out %d rollouts. %s", step, len(errors), errors[0].strip().split("\n")[-1])
         return [(episode, score.total) for episode, score in ranks.share(self.batch)]
 
@@ -184,17 +190,11 @@ class GrpoRun:
         if self.validation is None:
             return
         self.validation.run(step)
-        rows, least = self.validation.rows, self.job.min_start_accuracy
-        if least is not None and rows[0]["accuracy"] < least:
-            raise RewardlineError(
-                f"Validation accuracy after SFT is {rows[0]['accuracy']:.1%}, below sft.min_accuracy ({least:.1%}), "
-                "so GRPO does not start."
-            )
-        guards.check_collapse(self.history, rows, len(self.job.validation), self.job.settings)
+        guards.check_collapse(self.history, self.validation.rows, len(self.job.validation), self.job.settings)
 
     def _audit(self, rubric: Rubric, step: int) -> None:
-        if self.job.audit.enabled:
-            audit(rubric, self.job.task, self.job.train, self.job.policy.chat.encode, step).enforce(self.job.audit)
+        if (job := self.job).params.audit.enabled:
+            audit(rubric, job.task, job.train, job.policy.chat.encode, step).enforce(job.params.audit)
 
     def _rewind(self) -> int:
         """Cut the records back to the newest whole checkpoint, so that no step is stored twice."""
@@ -222,7 +222,7 @@ class GrpoRun:
 def _config(job: GrpoJob) -> GRPOConfig:
     settings = job.settings
     return GRPOConfig(
-        **loop.arguments(job.policy, settings, job.folder, job.seed),
+        **loop.arguments(job.policy, settings, job.folder, job.params.grpo_seed),
         max_steps=settings.max_steps,
         per_device_train_batch_size=settings.prompts_per_step * settings.group_size // ranks.count(),
         num_generations=settings.group_size,

@@ -8,31 +8,22 @@ from datasets import Dataset
 from trl import SFTConfig
 
 from rewardline.card import Card
-from rewardline.config.schema import Sft
+from rewardline.config.schema import Params
 from rewardline.engine import ranks
 from rewardline.policy.model import Policy
 from rewardline.records import metrics
 from rewardline.records.progress import Progress
-from rewardline.rollout.demonstrations import tokenize
 from rewardline.training import checkpoints, loop
 from rewardline.training.trl_trainers import PackedSFTTrainer
 
 LOGGED = ("loss", "grad_norm", "learning_rate", "examples_per_second")
 
 
-def train_sft(
-    policy: Policy,
-    rows: list[dict[str, Any]],
-    settings: Sft,
-    card: Card,
-    folder: Path,
-    seed: int = 0,
-    checkpoint_seconds: float = 60,
-) -> None:
-    """Train the policy on rows in the SFT layout. `folder` gets the checkpoints and the curve, and is resumed from."""
-    examples = tokenize(rows[: settings.max_samples], policy.chat)
+def train_sft(policy: Policy, examples: list[dict[str, list[int]]], params: Params, card: Card, folder: Path) -> None:
+    """Train the policy on tokenised examples. `folder` gets the checkpoints and the curve, and is resumed from."""
+    settings = params.sft
     steps = math.ceil(settings.epochs * math.ceil(len(examples) / settings.batch_size))
-    options = loop.arguments(policy, settings, folder, seed)
+    options = loop.arguments(policy, settings, folder, params.seed)
     config = SFTConfig(
         **options | {"warmup_steps": min(settings.warmup_steps, steps // 2)},
         max_steps=steps,
@@ -59,4 +50,4 @@ def train_sft(
             metrics.append(folder / metrics.TRAINING, step, {name: logs.get(name) for name in LOGGED})
             progress.update(step, f"loss {logs['loss']:.3f}")
 
-    loop.train(trainer, card, start, checkpoint_seconds, on_step)
+    loop.train(trainer, card, start, params.runtime.checkpoint_seconds, on_step)

@@ -9,30 +9,19 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
 from rewardline import api
 from rewardline.card import FILE as CARD_FILE
 from rewardline.card import Card
-from rewardline.config.schema import Count, Data, Model
+from rewardline.config.schema import Data
 from rewardline.errors import RewardlineError, suggest
 from rewardline.tasks.gsm8k import Gsm8k
 from rewardline.tasks.splits import read_source
+from rewardline.tool.requests import DEFAULT_MODEL, REQUESTS, CreateReward, Evaluate, LoadDataset, Train
+from rewardline.tool.reward_types import DESCRIPTIONS, OPTIONS, reward_settings
 from rewardline.types import Example
 
-DEFAULT_MODEL = Model().name
-DESCRIPTIONS = {
-    "accuracy": "1 if the answer is right, else 0.",
-    "length_penalty": "Accuracy, less penalty_weight per character of a right answer past max_length (at most 0.5).",
-    "step": "Accuracy, plus step_bonus for each distinct step of a right answer (at most 5).",
-    "combined": "Accuracy, the length penalty and the step bonus together.",
-}
-RewardType = Literal["accuracy", "length_penalty", "step", "combined"]
-_OPTIONS = {
-    "max_length": ("length_penalty", "target"),
-    "penalty_weight": ("length_penalty", "alpha"),
-    "step_bonus": ("step", "beta"),
-}
 _SHARED = {"learning_rate": "learning_rate"}
 _SETTINGS = {
     "sft": _SHARED | {"num_epochs": "epochs", "batch_size": "batch_size"},
@@ -53,67 +42,6 @@ _METRICS = {
     "majority_vote": "majority_vote",
 }
 _OTHER_METRICS = ("accuracy_at_k", "format_correctness", "average_reward", "inference_time")
-
-
-class _Request(BaseModel):
-    model_config = ConfigDict(extra="forbid", protected_namespaces=(), allow_inf_nan=False)
-
-
-class LoadDataset(_Request):
-    format: Literal["sft", "rl"] = "sft"
-    split: str = "train"
-    max_samples: Count | None = None
-    model_name: str = DEFAULT_MODEL
-    dataset: str = Field("gsm8k", description="gsm8k, a registered name, a path, or a Hub data set as owner/name.")
-
-
-class CreateReward(_Request):
-    reward_type: RewardType = "accuracy"
-    max_length: int = Field(200, ge=0)
-    penalty_weight: float = Field(0.001, ge=0)
-    step_bonus: float = Field(0.1, ge=0)
-
-
-class Train(_Request):
-    algorithm: Literal["sft", "grpo"] = "sft"
-    model_name: str = Field(DEFAULT_MODEL, description="A base model, or an earlier output_dir to go on from.")
-    output_dir: str = "./output"
-    dataset: str = "gsm8k"
-    custom_dataset: Any = None
-    custom_reward: Any = Field(None, description="A function, or the name that one is registered under.")
-    max_samples: Count | None = None
-    num_epochs: float = Field(1, gt=0)
-    batch_size: Count = Field(8, description="Examples per update; for GRPO, problems per update.")
-    learning_rate: float | None = None
-    use_lora: bool = True
-    lora_rank: int | None = None
-    lora_alpha: int | None = None
-    num_generations: int | None = None
-    max_new_tokens: int | None = None
-    temperature: float | None = None
-    kl_coef: float | None = None
-    clip_range: float | None = Field(None, description="Giving it makes two updates per batch, so that it acts.")
-    reward_type: RewardType | None = None
-    reward_config: dict[str, Any] | None = None
-    audit: bool = Field(False, description="Stop if the reward fails its audit, rather than list the faults.")
-
-
-class Evaluate(_Request):
-    model_path: str
-    max_samples: Count | None = None
-    metrics: list[str] = ["accuracy"]
-    k: Count | None = Field(None, description="Samples per problem, for accuracy_at_k and majority_vote.")
-    return_details: bool = False
-    dataset: str = "gsm8k"
-    max_new_tokens: Count = 512
-
-
-REQUESTS: dict[str, type[_Request]] = {
-    "load_dataset": LoadDataset,
-    "create_reward": CreateReward,
-    "train": Train,
-    "evaluate": Evaluate,
-}
 
 
 def format_math_dataset(
@@ -179,10 +107,10 @@ class RLTrainingTool:
         }
 
     def _create_reward(self, request: CreateReward) -> dict[str, Any]:
-        rewards = _rewards(request.reward_type, request.model_dump(exclude_unset=True, exclude={"reward_type"}))
+        rewards = reward_settings(request.reward_type, request.model_dump(exclude_unset=True, exclude={"reward_type"}))
         api.build_reward(rewards)
         self.created[request.reward_type] = rewards
-        own = {key: getattr(request, key) for key, (reward, _) in _OPTIONS.items() if reward in rewards}
+        own = {key: getattr(request, key) for key, (reward, _) in OPTIONS.items() if reward in rewards}
         return {"reward_type": request.reward_type, "description": DESCRIPTIONS[request.reward_type], **own}
 
     def _train(self, request: Train) -> dict[str, Any]:
@@ -279,35 +207,11 @@ class RLTrainingTool:
         if request.reward_config is None and request.reward_type in self.created:
             return self.created[request.reward_type]
         if request.reward_config is not None or request.reward_type:
-            return _rewards(request.reward_type, request.reward_config or {})
+            return reward_settings(request.reward_type, request.reward_config or {})
         if isinstance(custom, str) and custom not in self.reward_functions:
             raise RewardlineError(f"No reward is registered as {custom}. {suggest(custom, self.reward_functions)}")
         function = self.reward_functions.get(custom or request.dataset) if not callable(custom) else custom
         return {"custom": function} if function else {"accuracy": 1.0}
-
-
-def _rewards(kind: str | None, config: dict[str, Any]) -> dict[str, Any]:
-    """From a reward type and its options, or from `components`."""
-    if "components" in config:
-        if kind not in (None, "combined") or len(config) > 1:
-            raise RewardlineError("reward_config with components goes with reward_type combined and no other key.")
-        components = [dict(component) for component in config["components"]]
-    else:
-        names = {"combined": ["length_penalty", "step"], "accuracy": [], None: []}.get(kind, [kind])
-        components = [{"type": name} for name in ["accuracy", *names]]
-        for key, value in config.items():
-            owners = [one for one in components if one["type"] == _OPTIONS.get(key, [""])[0]]
-            if not owners:
-                raise RewardlineError(f"{key} has no effect on the reward type {kind or 'accuracy'}.")
-            owners[0][key] = value
-    rewards: dict[str, Any] = {}
-    for component in components:
-        name = component.pop("type", None)
-        if not isinstance(name, str) or name in rewards:
-            raise RewardlineError("Each component needs a type, and no type may come twice.")
-        aliases = {key: option for key, (_, option) in _OPTIONS.items()} | {"target_length": "target"}
-        rewards[name] = {aliases.get(key, key): value for key, value in component.items()}
-    return rewards
 
 
 def _task_of(examples: list[Example]) -> str:

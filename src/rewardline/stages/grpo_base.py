@@ -1,0 +1,20 @@
+"""The `grpo_base` stage: the same GRPO once more, from the base model, to show what SFT was worth."""
+
+from rewardline import layout
+from rewardline.records import metrics
+from rewardline.stages.context import Context
+
+
+def is_off(context: Context) -> bool:
+    return bool(context.record.get("off"))
+
+
+def skip(context: Context) -> None:
+    context.card(stage=context.name).model_copy(update={"trained": False}).save(layout.ADAPTERS / context.name)
+    metrics.write(layout.RECORDS / context.name / metrics.TRAINING, [])
+
+
+def run(context: Context) -> None:
+    from rewardline.stages import grpo
+
+    grpo.run(context)

@@ -1,0 +1,40 @@
+"""Which weights GRPO starts from, on a base model that can already do the task."""
+
+import pytest
+from support import json_lines
+
+
+@pytest.fixture
+def able(workspace):
+    workspace.rewardline("export", "models/able", "--adapter", "sft")
+    workspace.set(model__name="models/able", grpo__max_steps=2, evaluate__baseline_formats=["own"])
+    workspace.set(sft__epochs=1, sft__max_samples=32)
+    return workspace
+
+
+def test_grpo_does_not_start_from_an_sft_that_did_harm(able):
+    able.set(sft__learning_rate=1.0, sft__min_accuracy=0.2)
+    assert "below sft.min_accuracy" in able.dvc("repro", "grpo", ok=False)
+    assert not able.steps_done()
+
+    able.set(sft__min_accuracy=None)
+    able.dvc("repro")
+    origin = able.json("adapters/grpo/rewardline.json")["origin"]
+    assert origin["start"] == "base" and origin["start_accuracy"]["base"] > 0.2 > origin["start_accuracy"]["sft"]
+    assert json_lines(able / "records/grpo/validation.jsonl")[0]["accuracy"] == origin["start_accuracy"]["base"]
+    assert able.json("reports/metrics.json")["grpo"]["accuracy"] > 0.2
+    assert "GRPO started from the base model. On validation" in (able / "reports/report.html").read_text()
+
+
+def test_sft_on_own_answers_beside_grpo_from_the_base_model(able):
+    able.set(sft__source="sampled", sft__sampling__max_new_tokens=32, sft__learning_rate=1e-4)
+    able.set(grpo__start="sft", evaluate__grpo_base=True)
+    output = able.rewardline("run")
+    assert "of the model's own answers" in output and "GRPO from the base model" in output
+    figures = able.json("reports/metrics.json")
+    assert list(figures) == ["direct", "cot", "sft", "grpo_base", "grpo"] and "vs_grpo_base" in figures["grpo"]
+    assert figures["sft"]["accuracy"] > 0.2 and able.weights("grpo_base") != able.weights("grpo")
+    starts = [able.json(f"adapters/{arm}/rewardline.json")["origin"]["start"] for arm in ("grpo", "grpo_base")]
+    assert starts == ["sft", "base"]
+    logged = able.runs()[-1].data.metrics
+    assert {"grpo_base/reward", "grpo_base_validation/accuracy", "test/grpo_base/accuracy"} <= logged.keys()
