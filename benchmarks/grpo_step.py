@@ -66,7 +66,7 @@ def stock(args):
 
     from rewardline.tasks.gsm8k import Gsm8k
 
-    sampling = []
+    sampling, skipped = [], int(args.stock_warm_up)
 
     class Timed(GRPOTrainer):
         def _generate_and_score_completions(self, inputs):
@@ -79,7 +79,7 @@ def stock(args):
     micro = min(rows, args.stock_batch or {"cpu": 8, "gpu": 32}[args.workload])
     config = GRPOConfig(
         **options,
-        max_steps=args.steps + 1,
+        max_steps=args.steps + skipped,
         num_generations=args.group,
         max_completion_length=args.new_tokens,
         per_device_train_batch_size=micro,
@@ -89,8 +89,8 @@ def stock(args):
     prompts = Dataset.from_list([{"prompt": Gsm8k().messages(example)} for example in problems(args)])
     clock, seconds = workloads.step_clock()
     Timed(model, workloads.random_reward, config, prompts, peft_config=lora, callbacks=[clock]).train()
-    tokens, sampling_s = (fmean(column) for column in zip(*sampling[1:], strict=True))
-    step = fmean(seconds[1:])
+    tokens, sampling_s = (fmean(column) for column in zip(*sampling[skipped:], strict=True))
+    step = fmean(seconds[skipped:])
     return {
         "s": step,
         "first_s": seconds[0],
@@ -109,6 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=2, help="warm steps, after the first")
     parser.add_argument("--silent-groups", type=int, default=0, help="groups without signal, on our side only")
     parser.add_argument("--stock-batch", type=int, help="rows per micro-batch of stock's gradient pass")
+    parser.add_argument("--no-stock-warm-up", dest="stock_warm_up", action="store_false", help="count its first step")
     args = parser.parse_args()
     args.prompts = args.prompts or {"cpu": 8, "gpu": 32}[args.workload]
     args.new_tokens = args.new_tokens or {"cpu": 192, "gpu": 256}[args.workload]

@@ -13,6 +13,12 @@ from pathlib import Path
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = {"vocab_size": 151936, "num_hidden_layers": 28, "tie_word_embeddings": True, "max_position_embeddings": 32768}
 ARCHITECTURES = {
+    # Random weights next to never stop, so completions run to the limit.
+    "smollm2-135m": {
+        "model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True,
+        "max_position_embeddings": 8192,
+    },
     "qwen3-0.6b": QWEN | {
         "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072,
         "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,

@@ -1,7 +1,10 @@
 """The fast path against the plain one. In float32 any real difference stands far above rounding."""
 
 import random
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from models import CPU, VOCABULARY, gradient, random_model, relative_gap
 from scipy.stats import chisquare
 
 from rewardline.config.schema import Model
-from rewardline.engine import tree
+from rewardline.engine import tree, tree_attention
 from rewardline.engine.backbone import ARCHITECTURES, why_unsupported
 from rewardline.engine.hardware import has_compiler
 from rewardline.engine.scoring import PackedScorer, PlainScorer, Row
@@ -102,12 +105,34 @@ def test_greedy_text_is_that_of_bare_generate(kind):
         assert row.prompt + row.tokens == plain[0].tolist()
 
 
-def test_the_gpu_decoder_under_tritons_interpreter():
+@pytest.mark.parametrize("compile", [False, has_compiler()])
+def test_the_gpu_decoder_under_tritons_interpreter(compile):
     pytest.importorskip("triton")
     model, shape = random_model("qwen3", num_hidden_layers=1), {"groups": 3, "size": 2, "rows": 4, "limit": 36}
-    found = sample(FastSampler(model, CPU, [1, 2], MEMORY, kernels=True), 0.8, **shape)
+    found = sample(FastSampler(model, replace(CPU, compile=compile), [1, 2], MEMORY, kernels=True), 0.8, **shape)
     assert_same(found, sample(PlainSampler(model, CPU, [1, 2], MEMORY), 0.8, **shape))
     assert max(len(row.tokens) for row in found) > 32, "a row must cross a page"
+
+
+def test_the_kernels_compile_for_gpus_and_fit_their_shared_memory(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    lines = subprocess.check_output([sys.executable, Path(__file__).with_name("compile_kernels.py")]).splitlines()
+    sizes = [tuple(map(int, line.split())) for line in lines]
+    assert len(sizes) == 6 and all(binary > 0 and shared <= 64 * 1024 for binary, shared in sizes)
+
+
+@pytest.mark.parametrize("kept_keys", [0, 100])
+def test_attention_weights_past_the_room_kept_for_them_are_computed_again(monkeypatch, kept_keys):
+    monkeypatch.setattr(tree_attention, "KEPT_KEYS", kept_keys)
+    monkeypatch.setattr(tree_attention, "BATCH_KEYS", 300)
+    assert_same_gradient(random_model("llama"), CPU, ragged_rows())
+
+
+def test_passes_are_cut_between_groups():
+    rows = [[group] * 20 + [member] * 10 for group in range(3) for member in range(10, 14)]
+    assert tree.split(rows, 100) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
 
 
 def test_the_gpu_mask_sees_what_the_cpu_one_does():

@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from fractions import Fraction
 
@@ -204,6 +205,22 @@ def test_puzzles_are_solvable_repeatable_and_in_one_split():
     assert not removed
     assert len({(example.answer, *sorted(example.columns["nums"])) for example in examples}) == 800
     assert all(task.grade(example, task.completion(example)).well_formed for example in examples)
+
+
+def test_traces_say_yes_only_to_the_target():
+    for example in puzzles.generate(Puzzles(train=200, test=1, tries=4))["train"]:
+        checks = [re.fullmatch(r".* = (\d+), target (\d+), (yes|no)", line).groups() for line in example.steps]
+        assert [(value == target == example.answer, word) for value, target, word in checks] == [
+            *[(False, "no")] * (len(checks) - 1),
+            (True, "yes"),
+        ]
+
+
+def test_largest_first_puzzles_are_worked_in_their_order():
+    settings = Puzzles(train=100, test=1, numbers=[3], largest=12, operators="+-", largest_first=True, tries=0)
+    for example in puzzles.generate(settings)["train"]:
+        first, second, third = example.columns["nums"]
+        assert first >= second >= third and re.match(rf"{first} [-+] {second} =", example.solution)
 
 
 def test_a_puzzle_from_a_file_gets_a_solution():

@@ -15,7 +15,7 @@ data:
     test: 1000
     numbers: [3, 4]
     largest: 99
-    tries: 4
+    tries: 4  # a model seldom searches longer than its traces did
 
 lora:
   enabled: true
@@ -27,14 +27,14 @@ sft:
   learning_rate: 2.0e-4
   epochs: 1
   batch_size: 32
-  max_samples: 2000
+  max_samples: 2000  # SFT must teach it to check a try; otherwise GRPO teaches it to guess
 
 grpo:
   max_steps: 400
   learning_rate: 3.0e-5
   prompts_per_step: 32
   group_size: 8
-  max_new_tokens: 768
+  max_new_tokens: 768  # about twenty tries
   temperature: 1.0
   kl: 0.0
   loss: dapo

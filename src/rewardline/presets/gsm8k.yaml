@@ -21,10 +21,12 @@ sft:
   learning_rate: 1.0e-4
   epochs: 1
   batch_size: 32
-  max_samples: 1000  # enough to teach the format; GSM8K's terse solutions can make a good model worse
+  # Enough to teach the format. GSM8K's terse solutions can make a good model worse; GRPO then starts from the base
+  # model. `source: sampled` trains on the model's own right answers instead.
+  max_samples: 1000
 
-grpo:
-  max_steps: 220
+grpo:  # rank, rate and temperature are those of verl's LoRA recipe for Qwen2.5-0.5B
+  max_steps: 220  # one epoch
   learning_rate: 3.0e-5
   prompts_per_step: 32
   group_size: 8

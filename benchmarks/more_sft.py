@@ -1,0 +1,26 @@
+"""What GRPO's time would have bought as further SFT. Run it in a finished workspace; the last line is JSON."""
+
+import tempfile
+
+import workloads
+
+import rewardline
+from rewardline import layout
+from rewardline.config.loading import load_params
+from rewardline.records import metrics
+from rewardline.records.examples import read_examples
+
+if __name__ == "__main__":
+    params = load_params()
+    sft, grpo = (metrics.read(layout.RECORDS / stage / metrics.TRAINING) for stage in ("sft", "grpo"))
+    seconds = sum(row["seconds/sampling"] + row["seconds/gradient"] for row in grpo)
+    per_step = (sft[-1]["time"] - sft[1]["time"]) / (len(sft) - 2)
+    train, test = (read_examples(layout.SPLITS / f"{split}.jsonl") for split in ("train", "test"))
+    settings = params.sft.model_dump(exclude_defaults=True, exclude={"max_samples", "min_accuracy"})
+    settings["epochs"] = seconds / per_step * params.sft.batch_size / len(train)
+    with tempfile.TemporaryDirectory() as folder:
+        start, limit = layout.ADAPTERS / "sft", {"evaluate.max_new_tokens": params.evaluate.max_new_tokens}
+        history = rewardline.train("sft", start, train, folder, task=params.task, settings={"sft": settings}).history
+        figures = rewardline.evaluate(folder, test, params.task, limit).figures
+    results = {"grpo_s": seconds, "sft_s": history[-1]["time"] - history[0]["time"], "epochs": settings["epochs"]}
+    workloads.report(results | {name: figures[name] for name in ("accuracy", "accuracy_low", "accuracy_high")})
