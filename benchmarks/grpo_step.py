@@ -66,7 +66,7 @@ def stock(args):
 
     from rewardline.tasks.gsm8k import Gsm8k
 
-    sampling, skipped = [], int(args.stock_warm_up)
+    sampling, skipped = [], min(1, args.stock_steps)
 
     class Timed(GRPOTrainer):
         def _generate_and_score_completions(self, inputs):
@@ -79,7 +79,7 @@ def stock(args):
     micro = min(rows, args.stock_batch or {"cpu": 8, "gpu": 32}[args.workload])
     config = GRPOConfig(
         **options,
-        max_steps=args.steps + skipped,
+        max_steps=args.stock_steps + 1,
         num_generations=args.group,
         max_completion_length=args.new_tokens,
         per_device_train_batch_size=micro,
@@ -106,10 +106,10 @@ if __name__ == "__main__":
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--new-tokens", type=int)
     parser.add_argument("--preamble", type=int, default=0, help="questions put before each; 12 give about 800 tokens")
-    parser.add_argument("--steps", type=int, default=2, help="warm steps, after the first")
+    parser.add_argument("--steps", type=int, default=4, help="our warm steps, after the first")
     parser.add_argument("--silent-groups", type=int, default=0, help="groups without signal, on our side only")
     parser.add_argument("--stock-batch", type=int, help="rows per micro-batch of stock's gradient pass")
-    parser.add_argument("--no-stock-warm-up", dest="stock_warm_up", action="store_false", help="count its first step")
+    parser.add_argument("--stock-steps", type=int, default=1, help="stock's warm steps; 0 times its first")
     args = parser.parse_args()
     args.prompts = args.prompts or {"cpu": 8, "gpu": 32}[args.workload]
     args.new_tokens = args.new_tokens or {"cpu": 192, "gpu": 256}[args.workload]

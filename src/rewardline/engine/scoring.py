@@ -68,6 +68,7 @@ class PackedScorer:
         nodes = np.concatenate([path[row.scored - 1] for path, row in zip(packed.paths, rows, strict=True)])
         labels = np.concatenate([np.array(row.tokens)[row.scored] for row in rows])
         pairs, pair_of = np.unique(nodes * self.shape.vocabulary + labels, return_inverse=True)
+        pairs = np.pad(pairs, (0, -len(pairs) % tree.BLOCK))  # so that the head sees few shapes
         tokens, positions, nodes, labels, pair_of = (
             torch.from_numpy(array).to(self.hardware.device)
             for array in (packed.tokens, packed.positions, *divmod(pairs, self.shape.vocabulary), pair_of)

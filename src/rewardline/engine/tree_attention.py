@@ -108,13 +108,13 @@ def _batches(q: Tensor, blocks: Tensor, keys: Tensor, bias: Tensor, kept: Tensor
     heads, rows, first, start = len(q), q.shape[1] // len(order), 0, 0
     for width, equals in groupby(widths.tolist()):
         last = first + len(list(equals))
-        for some in order[first:last].split(max(1, BATCH_KEYS // width)):
-            end, room = start + len(some) * width, None
+        while first < last:
+            count = 1 << max(1, min(last - first, BATCH_KEYS // width)).bit_length() - 1  # few shapes, as above
+            some, end, room = order[first : first + count], start + count * width, None
             if end * heads * rows <= kept.numel():
                 room = kept.view(-1)[start * heads * rows : end * heads * rows].view(-1, rows, width)
             yield _Batch(rows, some, keys[start:end], bias[start * BLOCK : end * BLOCK].view(-1, BLOCK, 1, width), room)
-            start = end
-        first = last
+            first, start = first + count, end
 
 
 @torch.library.custom_op("rewardline::attend_blocks", mutates_args=())

@@ -108,6 +108,9 @@ def _read(q: Tensor, keys: Tensor, values: Tensor, index: PageIndex, scale: floa
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     if torch.compiler.is_compiling() and left.shape[2] <= FEW_QUERIES:
-        # For so few rows, a fused loop is twice as fast as a matrix product, which first repacks the page.
-        return (left.float()[..., None] * right.float()[:, :, None]).sum(3)
+        # For so few rows, a fused loop is faster than a matrix product, which first repacks the page. Written as one
+        # sum per row, it reads the page once for them all. `as_strided` keeps the making of `left` out of that loop.
+        left, right = left.float().contiguous(), right.float()
+        rows = left.as_strided(left.shape, left.stride()).unbind(2)
+        return torch.stack([(row[..., None] * right).sum(2) for row in rows], 2)
     return (left.to(right.dtype) @ right).float()

@@ -19,6 +19,8 @@ from rewardline.sampling.weights import MergedWeights
 GPU_BURST = 16
 # Past these, a larger batch is no faster per token.
 MOST_ROWS = {"cpu": 192, "cuda": 1024}
+# Rows with a prompt each fill the cache fastest. Past these, they cost much memory for little speed.
+MOST_GROUPS = {"cpu": 96, "cuda": 1024}
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
@@ -45,7 +47,8 @@ class FastSampler(Sampler):
         size = min(demand.group_size, (self.memory - prompt_pages * page_bytes) // row_bytes)
         if size < 1:
             return 0
-        wanted = -(-min(demand.rows, MOST_ROWS[self.hardware.device.type]) // size)
+        device = self.hardware.device.type
+        wanted = min(-(-min(demand.rows, MOST_ROWS[device]) // size), MOST_GROUPS[device])
         groups = max(1, min(wanted, int(self.memory / (spare * prompt_pages * page_bytes + size * row_bytes))))
         prompts = groups if groups * size >= demand.rows else int(spare * groups)
         self.demand = demand
