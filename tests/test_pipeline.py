@@ -70,7 +70,7 @@ def test_a_run_leaves_results_in_dvc_mlflow_and_prefect(finished):
         if name.startswith(("adapters/sft/", "data/raw/", ".rewardline"))
     ]
 
-    assert "GRPO started from SFT. On validation, SFT solved" in finished.json("reports/verdict.json")["notes"][-1]
+    assert "GRPO started from SFT. On validation, SFT solved" in finished.json("reports/verdict.json")["notes"][1]
     sentence = finished.json("reports/verdict.json")["sentence"]
     with closing(sqlite3.connect(finished / ".rewardline/prefect/prefect.db")) as prefect:
         tasks = prefect.execute("SELECT name, state_type FROM task_run ORDER BY start_time").fetchall()

@@ -20,10 +20,10 @@ sft:
   learning_rate: 5.0e-4
   epochs: 1
   batch_size: 8
-  max_samples: 2400
+  max_samples: null
 
 grpo:
-  max_steps: 24
+  max_steps: 36
   learning_rate: 5.0e-5
   prompts_per_step: 16
   group_size: 8
