@@ -23,7 +23,7 @@ sft:
   max_samples: null
 
 grpo:
-  max_steps: 36
+  max_steps: 24
   learning_rate: 5.0e-5
   prompts_per_step: 16
   group_size: 8
@@ -39,4 +39,4 @@ rewards:
 
 evaluate:
   max_samples: null
-  max_new_tokens: 320
+  max_new_tokens: 512  # 320 cuts off a third of the base model's answers
