@@ -63,7 +63,7 @@ def generate(settings: Puzzles) -> dict[str, list[Example]]:
 
 
 def _search(tries: list[Term], target: int) -> str:
-    """A small model learns to check a try only when the target stands next to its result."""
+    """The target stands next to each result, so that checking a try is a comparison of neighbours."""
     return "\n".join(f"{term.working}, target {target}, {'yes' if term.value == target else 'no'}" for term in tries)
 
 
