@@ -28,7 +28,7 @@ def with_tool_template(args):
 
 def scripts(args, tokenizer):
     """For each problem, the tokens of each of the model's turns."""
-    from rewardline.tasks.gsm8k import CALCULATOR_NOTE
+    from rewardline.tasks.working import CALCULATOR_NOTE
 
     found = []
     for example in workloads.gsm8k(args, "train")[: args.prompts]:

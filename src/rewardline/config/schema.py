@@ -34,6 +34,8 @@ class Prompt(Section):
     """The system message. Empty leaves it to the chat template."""
     answer_marker: Literal["Final Answer:", "####"] = "Final Answer:"
     """What the last line of a `gsm8k` answer starts with. verl's rewards expect `####`."""
+    spell_out_arithmetic: bool = False
+    """In a `gsm8k` task's worked solutions, space the signs and show one operation at a time. Small models need it."""
 
 
 class Puzzles(Section):
@@ -339,6 +341,7 @@ class Params(Section):
             ("equation" in builtins and self.task == "gsm8k", "the equation reward needs task: countdown"),
             (countdown and "step" in builtins, "the step reward needs task: gsm8k"),
             (countdown and self.prompt.changed("answer_marker"), "prompt.answer_marker needs task: gsm8k"),
+            (countdown and self.prompt.spell_out_arithmetic, "prompt.spell_out_arithmetic needs task: gsm8k"),
             ("tool_steps" in builtins and not self.turns.tools, "the tool_steps reward needs turns.tools"),
             (self.sft.min_accuracy is not None and not self.sft.enabled, "sft.min_accuracy needs sft.enabled: true"),
             (self.grpo.start == "sft" and not self.sft.enabled, "grpo.start: sft needs sft.enabled: true"),

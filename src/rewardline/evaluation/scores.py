@@ -81,7 +81,7 @@ def has_false_calculation(text: str) -> bool:
         if text[run.end() : run.end() + 1] == "%" or len(result[1]) > 40:
             continue
         try:
-            value, operands = calculate(left.rpartition(". ")[2])
+            value, operands, _ = calculate(left.rpartition(". ")[2])
         except ValueError:
             continue
         if len(operands) > 1 and abs(value - Fraction(result[1])) >= Fraction(1, 10 ** len(result[2] or "")):

@@ -5,6 +5,9 @@ task: gsm8k
 model:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
 
+prompt:
+  spell_out_arithmetic: true
+
 data:
   source: openai/gsm8k
   max_samples: null
@@ -20,10 +23,10 @@ sft:
   learning_rate: 5.0e-4
   epochs: 1
   batch_size: 8
-  max_samples: null
+  max_samples: 5000
 
 grpo:
-  max_steps: 24
+  max_steps: 20
   learning_rate: 5.0e-5
   prompts_per_step: 16
   group_size: 8
@@ -31,7 +34,7 @@ grpo:
   temperature: 0.8
   kl: 0.0
   loss: dapo
-  validate_every: 12
+  validate_every: 10
 
 rewards:
   accuracy: 1.0

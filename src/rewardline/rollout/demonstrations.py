@@ -7,7 +7,8 @@ from rewardline.policy.chat import Chat
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.rollout.tools import Gsm8kTool, calculator
 from rewardline.tasks.base import Task
-from rewardline.tasks.gsm8k import CALCULATOR_NOTE, Gsm8k
+from rewardline.tasks.gsm8k import Gsm8k
+from rewardline.tasks.working import CALCULATOR_NOTE
 from rewardline.types import Example
 
 IGNORED = -100

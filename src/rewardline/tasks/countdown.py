@@ -63,7 +63,7 @@ class Countdown(Task):
         if equals and equation.strip() == str(target):
             equation, claimed = claimed, equation
         try:
-            value, operands = calculate(equation)
+            value, operands, _ = calculate(equation)
         except ValueError:
             return Grade(False, answer if opened else None)
         valid = sorted(operands) == sorted(map(str, example.columns["nums"]))

@@ -2,12 +2,13 @@
 
 import json
 import re
+from functools import partial
 
 from rewardline.tasks import answers, numbers
 from rewardline.tasks.base import Task
+from rewardline.tasks.working import CALCULATOR_NOTE, spell_out
 from rewardline.types import Example, Grade, Style
 
-CALCULATOR_NOTE = re.compile(r"<<([^<>=\n]*)=([^<>\n]*)>>|<<[^<>\n]*>>")
 OWN_INSTRUCTION = re.compile(r'\n\nThink step by step\. End with the line "[^"\n]+"\.$')
 _TEXT_COMMAND = re.compile(r"\\text\{([^{}]*)\}")
 
@@ -28,7 +29,8 @@ class Gsm8k(Task):
         return f"{self.prompt.answer_marker} {answer}"
 
     def completion(self, example: Example, answer: str | None = None) -> str:
-        steps = [f"Step {at}: {CALCULATOR_NOTE.sub('', step)}" for at, step in enumerate(example.steps, 1)]
+        written = spell_out if self.prompt.spell_out_arithmetic else partial(CALCULATOR_NOTE.sub, "")
+        steps = [f"Step {at}: {written(step)}" for at, step in enumerate(example.steps, 1)]
         return "\n".join([*steps, self.state(example.answer if answer is None else answer)])
 
     def grade(self, example: Example, text: str) -> Grade:
