@@ -36,7 +36,7 @@ grpo:
   prompts_per_step: 24
   group_size: 4
   max_new_tokens: 56
-  temperature: 1.2  # keeps both signs in play while the model cannot yet tell them apart
+  temperature: 1.6  # keeps both signs in play while the model cannot yet tell them apart
   kl: 0.0
   loss: dapo
   validate_every: 10
