@@ -14,6 +14,7 @@ from rewardline.tasks import numbers
 from rewardline.tasks.base import Task
 from rewardline.types import Episode, Example, Grade
 
+Encode = Callable[[list[str]], list[list[int]]]
 SAMPLE = 200
 SLACK = 1e-9
 MOST_CREDIT_FOR_GUESSING = 0.05
@@ -69,11 +70,18 @@ def check_allowed(settings: Audit) -> None:
         raise RewardlineError(f"audit.allow: there is no probe {name!r}. {suggest(name, KINDS)}")
 
 
+def enforce_audit(
+    settings: Audit, rubric: Rubric, task: Task, examples: Sequence[Example], encode: Encode, step: int = 1
+) -> None:
+    if settings.enabled:
+        audit(rubric, task, examples, encode, step).enforce(settings)
+
+
 def audit(
     rubric: Rubric,
     task: Task,
     examples: Sequence[Example],
-    encode: Callable[[list[str]], list[list[int]]] | None = None,
+    encode: Encode | None = None,
     step: int = 1,
 ) -> AuditResult:
     """Without `encode`, a token is taken to be four characters."""

@@ -11,6 +11,7 @@ from rewardline import layout
 from rewardline.card import Card
 from rewardline.config.schema import Params
 from rewardline.errors import RewardlineError
+from rewardline.records import metrics
 from rewardline.storage import content_digest, read_if_present
 from rewardline.tasks.base import Task
 from rewardline.tasks.registry import load_task
@@ -52,6 +53,11 @@ class Context:
     def card(self, **origin: Any) -> Card:
         params = self.params
         return Card(model=params.model, task=params.task, prompt=params.prompt, turns=params.turns, origin=origin)
+
+    def leave_untrained(self) -> None:
+        """The outputs of a training stage that is off; DVC needs them to exist."""
+        self.card(stage=self.name).model_copy(update={"trained": False}).save(layout.ADAPTERS / self.name)
+        metrics.write(layout.RECORDS / self.name / metrics.TRAINING, [])
 
 
 def source_digest(source: str | None) -> str | None:

@@ -12,12 +12,13 @@ from rewardline.config.loading import load_params
 from rewardline.config.schema import Lora
 from rewardline.engine import ranks
 from rewardline.errors import RewardlineError
+from rewardline.evaluation.audit import enforce_audit
 from rewardline.policy.chat import Chat
 from rewardline.policy.model import Policy, load_policy
 from rewardline.records import work
 from rewardline.records.examples import read_examples
 from rewardline.rewards import live
-from rewardline.rewards.rubric import Rewards
+from rewardline.rewards.rubric import Rewards, Rubric
 from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.stages.context import Context
@@ -42,29 +43,38 @@ def run(context: Context) -> None:
         uses_sft = False
     folder = ranks.on_first(lambda: _work_folder(context, rewards, uses_sft))
     context.announce(folder)
-    replay, validation = context.record.get("replay"), read_examples(VALIDATION)
+    replay, train, validation = context.record.get("replay"), read_examples(TRAIN), read_examples(VALIDATION)
     with closing(Toolbox(params.turns, task, context.user_code)) as toolbox:
         chat = Chat(params.model, toolbox.schemas)
 
-        def load(start: str, train: Lora | None = None) -> Policy:
-            return load_policy(params.model, chat, params.runtime, SFT if start == "sft" else None, train, params.seed)
+        def load(start: str, lora: Lora | None = None) -> Policy:
+            return load_policy(params.model, chat, params.runtime, SFT if start == "sft" else None, lora, params.seed)
 
         def roller(start: str) -> Roller:
             return Roller.alone(load(start), task, toolbox)
 
+        def audit_new_run() -> bool:
+            """Before any model answers, so that a fault shows at once. Other runs have a history of rewards."""
+            if is_new := not replay and not (folder / live.FILE).exists():
+                with closing(Rubric(rewards, params.scoring)) as rubric:
+                    enforce_audit(params.audit, rubric, task, train, chat.encode)
+            return is_new
+
+        audited = ranks.on_first(audit_new_run)
         origin = choose_start(roller, validation, params, context.card(), folder) if uses_sft else {"start": "base"}
         job = GrpoJob(
             params=params,
             policy=load(origin["start"], params.lora),
             task=task,
             toolbox=toolbox,
-            train=read_examples(TRAIN),
+            train=train,
             validation=validation,
             rewards=rewards,
             card=context.card(stage=context.name, **origin),
             folder=folder,
             replay=replay,
             watch=_watcher(context) if context.name == "grpo" and not replay else None,
+            audited=audited,
         )
         GrpoRun(job).run(layout.ADAPTERS / context.name)
     if ranks.index() == 0:

@@ -1,7 +1,5 @@
 """The `grpo_base` stage: the same GRPO once more, from the base model, to show what SFT was worth."""
 
-from rewardline import layout
-from rewardline.records import metrics
 from rewardline.stages.context import Context
 
 
@@ -10,8 +8,7 @@ def is_off(context: Context) -> bool:
 
 
 def skip(context: Context) -> None:
-    context.card(stage=context.name).model_copy(update={"trained": False}).save(layout.ADAPTERS / context.name)
-    metrics.write(layout.RECORDS / context.name / metrics.TRAINING, [])
+    context.leave_untrained()
 
 
 def run(context: Context) -> None:

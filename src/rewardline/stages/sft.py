@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from rewardline import layout
-from rewardline.records import metrics, work
+from rewardline.records import work
 from rewardline.records.examples import read_examples, read_rows
 from rewardline.stages.context import Context
 from rewardline.storage import content_digest
@@ -22,8 +22,7 @@ def is_off(context: Context) -> bool:
 def skip(context: Context) -> None:
     reason = "the data has no worked solutions" if context.params.sft.enabled else "sft.enabled is false"
     log.info("No SFT, because %s. GRPO starts from the base model.", reason)
-    context.card(stage="sft").model_copy(update={"trained": False}).save(layout.ADAPTERS / "sft")
-    metrics.write(layout.RECORDS / "sft" / metrics.TRAINING, [])
+    context.leave_untrained()
 
 
 def run(context: Context) -> None:

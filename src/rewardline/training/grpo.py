@@ -18,7 +18,7 @@ from trl import GRPOConfig
 from rewardline.card import Card
 from rewardline.config.schema import Grpo, Params
 from rewardline.engine import ranks
-from rewardline.evaluation.audit import audit
+from rewardline.evaluation.audit import enforce_audit
 from rewardline.evaluation.scores import tool_use
 from rewardline.policy.model import Policy
 from rewardline.records import episodes, metrics
@@ -56,6 +56,8 @@ class GrpoJob:
     """Gets the checkpoints, curves and rollouts, and is resumed from."""
     replay: dict[str, Any] | None = None
     watch: Callable[[], Rewards] | None = None
+    audited: bool = False
+    """The caller has audited `rewards`."""
 
     @property
     def settings(self) -> Grpo:
@@ -103,13 +105,14 @@ class GrpoRun:
         """Train, and save the best validated weights."""
         job, settings, trainer = self.job, self.job.settings, self.trainer
         with closing(self.rubric):
-            ranks.on_first(lambda: self._audit(self.rubric.at(self.start + 1), self.start + 1))
+            if not job.audited:
+                ranks.on_first(lambda: self._audit(self.rubric.at(self.start + 1), self.start + 1))
             self.roller.prepare(self.demand, "grpo.max_new_tokens")
             longest = self.demand.prompt_tokens + self.demand.new_tokens
             loop.equip(trainer, job.policy, self.memory, longest, "Lower grpo.max_new_tokens")
             if trainer.ref_model is not None:
                 trainer.reference_scorer = type(trainer.scorer)(trainer.ref_model, trainer.scorer.hardware)  # type: ignore[call-arg]
-            self.progress = Progress("grpo", settings.max_steps, self.start)
+            self.progress = Progress(job.card.origin.get("stage", "grpo"), settings.max_steps, self.start)
             loop.train(
                 trainer,
                 job.card,
@@ -193,8 +196,8 @@ class GrpoRun:
         guards.check_collapse(self.history, self.validation.rows, len(self.job.validation), self.job.settings)
 
     def _audit(self, rubric: Rubric, step: int) -> None:
-        if (job := self.job).params.audit.enabled:
-            audit(rubric, job.task, job.train, job.policy.chat.encode, step).enforce(job.params.audit)
+        job = self.job
+        enforce_audit(job.params.audit, rubric, job.task, job.train, job.policy.chat.encode, step)
 
     def _rewind(self) -> int:
         """Cut the records back to the newest whole checkpoint, so that no step is stored twice."""
