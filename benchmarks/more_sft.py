@@ -17,7 +17,9 @@ if __name__ == "__main__":
     per_step = (sft[-1]["time"] - sft[1]["time"]) / (len(sft) - 2)
     train, test = (read_examples(layout.SPLITS / f"{split}.jsonl") for split in ("train", "test"))
     settings = params.sft.model_dump(exclude_defaults=True, exclude={"max_samples", "min_accuracy"})
-    settings["epochs"] = seconds / per_step * params.sft.batch_size / len(train)
+    count = round(seconds / per_step * params.sft.batch_size)
+    train = train[-count:]  # the warm start took the first ones
+    settings["epochs"] = count / len(train)
     with tempfile.TemporaryDirectory() as folder:
         start, limit = layout.ADAPTERS / "sft", {"evaluate.max_new_tokens": params.evaluate.max_new_tokens}
         history = rewardline.train("sft", start, train, folder, task=params.task, settings={"sft": settings}).history

@@ -8,6 +8,7 @@ from support import ROOT, Workspace, wait_until
 
 from rewardline.evaluation.verdict import judge
 from rewardline.records import episodes
+from rewardline.card import weights_digest
 from rewardline.report.page import write_report
 
 HOSTILE = '</script><img src=x onerror="window.hit=1"><script>window.hit=1</script>'
@@ -101,3 +102,7 @@ def test_a_workspace_stored_in_format_1_still_opens(tmp_path):
     from rewardline.card import Card
 
     assert Card.load(workspace / "adapters/grpo").origin["stage"] == "grpo"
+
+
+def test_a_stored_adapter_keeps_the_digest_that_its_registry_holds():
+    assert weights_digest(STORED / "adapters/grpo") == "8c539b74c3b80d38"

@@ -37,7 +37,7 @@ def test_sft_on_own_answers_beside_grpo_from_the_base_model(able):
     able.set(grpo__start="sft", evaluate__grpo_base=True)
     output = able.rewardline("run")
     assert "of the model's own answers" in output and "GRPO from the base model" in output
-    assert "grpo_base 2/2" in output
+    assert "grpo_base 2/2" in output and "grpo_base: running" in output and "evaluate@few_shot: off" in output
     figures = able.json("reports/metrics.json")
     assert list(figures) == ["direct", "cot", "sft", "grpo_base", "grpo"] and "vs_grpo_base" in figures["grpo"]
     assert figures["sft"]["accuracy"] > 0.2 and able.weights("grpo_base") != able.weights("grpo")

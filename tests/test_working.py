@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewardline import format_data, load_data
+from rewardline import RewardlineError, evaluate, format_data, load_data
 from rewardline.config.schema import Prompt
 from rewardline.tasks.arithmetic import calculate
 from rewardline.tasks.gsm8k import Gsm8k
@@ -66,6 +66,16 @@ def test_the_setting_reaches_sft_and_leaves_calls_to_the_calculator(tiny):
     (calling,) = format_data([example], "sft", tiny / "model", settings=SETTING | {"turns.tools": ["calculator"]})
     assert calling["turns"][0].startswith("Step 1: 1 + 2 + 3 =") and '"1+2+3"' in calling["turns"][0]
     assert "[" not in calling["completion"]
+
+
+def test_the_setting_is_refused_where_it_would_do_nothing(tiny):
+    example = Example("Sum?", "6")
+    with pytest.raises(RewardlineError, match="no effect in this call"):
+        evaluate(tiny / "model", [example], settings=SETTING)
+    with pytest.raises(RewardlineError, match="no effect on a Task object"):
+        format_data([example], "sft", tiny / "model", Gsm8k(), SETTING)
+    with pytest.raises(RewardlineError, match="needs task: gsm8k"):
+        format_data([example], "sft", tiny / "model", "countdown", SETTING)
 
 
 def test_gsm8k_stays_right_when_spelled_out(gsm8k):

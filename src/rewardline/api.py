@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Settings = Mapping[str, Any] | None
 RewardSettings = Mapping[str, float | Mapping[str, Any] | Callable[..., Any]]
 """As `rewards` in `params.yaml`. A function may stand where a weight or `function` would."""
-_ASKING = ("model.", "prompt.", "turns.", "runtime.", "seed")
+_ASKING = ("model.", "prompt.system", "prompt.answer_marker", "turns.", "runtime.", "seed")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def format_data(
 
     if layout not in ("sft", "rl"):
         raise RewardlineError(f"The layout is sft or rl, not {layout!r}.")
-    params, judge, _ = _resolve_model(model, task, settings, _ASKING)
+    params, judge, _ = _resolve_model(model, task, settings, (*_ASKING, "prompt."))
     toolbox = Toolbox(params.turns, judge)
     chat, examples = Chat(params.model, toolbox.schemas), [judge.prepare(example) for example in examples]
     return [sft_row(one, judge, chat, toolbox) if layout == "sft" else rl_row(one, judge, chat) for one in examples]
@@ -149,7 +149,7 @@ def train(
         raise RewardlineError("There are no examples to train on.")
     if algorithm == "sft" and (rewards or validation):
         raise RewardlineError("SFT uses neither rewards nor validation.")
-    own = ("sft.",) if algorithm == "sft" else ("grpo.", "scoring.", "audit.", "evaluate.max_new_tokens")
+    own = ("sft.", "prompt.") if algorithm == "sft" else ("grpo.", "scoring.", "audit.", "evaluate.max_new_tokens")
     params, judge, start = _resolve_model(model, task, settings, (*_ASKING, "lora.", *own), rewards)
     from rewardline.policy.chat import Chat
     from rewardline.policy.model import load_policy
@@ -255,7 +255,12 @@ def _resolve(
     params = validate(document)
     if unused := [key for key in given if not key.startswith(allowed) or key in _PIPELINE_ONLY]:
         raise RewardlineError(f"{unused[0]} has no effect in this call.")
-    return params, load_task(task, params.prompt) if isinstance(task, str) else task
+    if isinstance(task, str):
+        return params, load_task(task, params.prompt)
+    for field, value in params.prompt:
+        if f"prompt.{field}" in given and value != getattr(task.prompt, field):
+            raise RewardlineError(f"prompt.{field} has no effect on a Task object. Set it in the object's `prompt`.")
+    return params, task
 
 
 def _resolve_model(

@@ -36,4 +36,6 @@ class Card(BaseModel):
 def weights_digest(folder: Path) -> str:
     """The same for two folders that answer alike, however each came about."""
     files = sorted([*folder.glob("*.safetensors"), *folder.glob("adapter_config.json")])
-    return digest([Card.load(folder).model_dump(mode="json", exclude={"origin"}), *map(content_digest, files)])
+    # Registries hold these digests, so a new field of the card must not change them.
+    asking = Card.load(folder).model_dump(mode="json", exclude={"origin": True, "prompt": {"spell_out_arithmetic"}})
+    return digest([asking, *map(content_digest, files)])

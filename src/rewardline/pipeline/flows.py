@@ -103,7 +103,7 @@ def run_stage(name: str) -> Any:
     if not graph.changes(name):
         _say(f"{name}: up to date")
         return Completed(name="Unchanged")
-    _say(f"{name}: running")
+    _say(f"{name}: {'off' if read_if_present(layout.settings_file(name)).get('off') else 'running'}")
     stage.failure_file().unlink(missing_ok=True)
     child = processes.start_module(
         "rewardline.pipeline.graph", name, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
