@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import ROOT, Workspace, wait_until
 
+from rewardline.card import Card, weights_digest
 from rewardline.evaluation.verdict import judge
 from rewardline.records import episodes
-from rewardline.card import weights_digest
 from rewardline.report.page import write_report
 
 HOSTILE = '</script><img src=x onerror="window.hit=1"><script>window.hit=1</script>'
@@ -98,8 +98,6 @@ def test_a_workspace_stored_in_format_1_still_opens(tmp_path):
         workspace / "evaluations",
     )
     assert "16 rollouts in 4 groups" in workspace.rewardline("rewards", "rescore")
-
-    from rewardline.card import Card
 
     assert Card.load(workspace / "adapters/grpo").origin["stage"] == "grpo"
 
