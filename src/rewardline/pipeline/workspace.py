@@ -10,7 +10,7 @@ from rewardline.errors import RewardlineError, suggest
 
 PRESETS = Path(__file__).parents[1] / "presets"
 STAGES = PRESETS / "stages.yaml"  # in the checkout, a link to its own dvc.yaml
-IGNORED = ("/.rewardline/", "__pycache__/")
+IGNORED = ("/.rewardline/", "/dvc_plots/", "__pycache__/")
 
 
 def preset_names() -> list[str]:
