@@ -26,7 +26,7 @@ sft:
   max_samples: 5000
 
 grpo:
-  max_steps: 20
+  max_steps: 10
   learning_rate: 5.0e-5
   prompts_per_step: 16
   group_size: 8
