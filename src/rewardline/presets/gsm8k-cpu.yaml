@@ -27,7 +27,7 @@ sft:
 
 grpo:
   max_steps: 10
-  learning_rate: 5.0e-5
+  learning_rate: 2.0e-5  # at 5e-5, with a format reward, the model learns to skip steps
   prompts_per_step: 16
   group_size: 8
   max_new_tokens: 256
@@ -37,8 +37,7 @@ grpo:
   validate_every: 10
 
 rewards:
-  accuracy: 1.0
-  format: 0.1
+  accuracy: 1.0  # SFT has taught the format
 
 evaluate:
   max_samples: null

@@ -34,7 +34,7 @@ def _spaced(formula: re.Match[str]) -> str:
 
 
 def _operations(note: str) -> list[Operation]:
-    """None for a note that is wrong, or that passes through a number with no exact decimal."""
+    """Empty for a note that is wrong, or that passes through a number with no exact decimal."""
     expression, _, claimed = note.strip("<>").partition("=")
     try:
         calculation = calculate(expression)
