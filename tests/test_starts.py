@@ -27,7 +27,8 @@ def test_grpo_does_not_start_from_an_sft_that_did_harm(able):
 
 
 def test_a_faulty_reward_stops_grpo_before_any_model_answers(workspace):
-    workspace.set(rewards={"format": 1.0})
+    (workspace / "rewards.py").write_text("def long(prompt, completion, example):\n    return len(completion) / 10\n")
+    workspace.set(rewards={"accuracy": 1.0, "rewards.py:long": 1.0})
     output = workspace.dvc("repro", "grpo", ok=False)
     assert "fail their audit" in output and "Validating" not in output
 
