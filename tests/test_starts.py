@@ -33,12 +33,16 @@ def test_a_faulty_reward_stops_grpo_before_any_model_answers(workspace):
     assert "fail their audit" in output and "Validating" not in output
 
 
+def test_a_stage_that_is_off_says_so(finished):
+    assert "\ngrpo_base: off\n" in finished.path.with_suffix(".log").read_text()
+
+
 def test_sft_on_own_answers_beside_grpo_from_the_base_model(able):
     able.set(sft__source="sampled", sft__sampling__max_new_tokens=32, sft__learning_rate=1e-4)
     able.set(grpo__start="sft", evaluate__grpo_base=True)
     output = able.rewardline("run")
     assert "of the model's own answers" in output and "GRPO from the base model" in output
-    assert "grpo_base 2/2" in output and "grpo_base: running" in output and "evaluate@few_shot: off" in output
+    assert "grpo_base 2/2" in output and "grpo_base: running" in output
     figures = able.json("reports/metrics.json")
     assert list(figures) == ["direct", "cot", "sft", "grpo_base", "grpo"] and "vs_grpo_base" in figures["grpo"]
     assert figures["sft"]["accuracy"] > 0.2 and able.weights("grpo_base") != able.weights("grpo")
