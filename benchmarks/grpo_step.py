@@ -25,13 +25,15 @@ def ours(args):
     from rewardline.records import metrics
     from rewardline.rewards.rubric import Rewards
     from rewardline.training.grpo import GrpoJob, GrpoRun
+    from rewardline.training.rewarding import audited_rubric
 
     grpo = {"max_steps": args.steps + 1, "learning_rate": 1e-6, "prompts_per_step": args.prompts}
     grpo |= {"group_size": args.group, "max_new_tokens": args.new_tokens}
     params, task, toolbox, policy, card = workloads.our_setup(args, grpo=grpo, audit={"enabled": False})
     folder, started = Path(tempfile.mkdtemp()), time.perf_counter()
-    rewards = Rewards.from_settings({"random": workloads.random_reward})
-    run = GrpoRun(GrpoJob(params, policy, task, toolbox, problems(args), [], rewards, card, folder))
+    rewards, examples = Rewards.from_settings({"random": workloads.random_reward}), problems(args)
+    rubric = audited_rubric(rewards, params, task, examples, policy.chat.encode, folder)
+    run = GrpoRun(GrpoJob(params, policy, task, toolbox, examples, [], rubric, card, folder))
     score = run.rubric.score
 
     def score_all(groups, step):

@@ -1,5 +1,7 @@
 """Small random models, and policies over the smoke model."""
 
+import weakref
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -13,6 +15,7 @@ from rewardline.rewards.rubric import Rewards
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.tasks.gsm8k import Gsm8k
 from rewardline.training.grpo import GrpoJob, GrpoRun
+from rewardline.training.rewarding import audited_rubric
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
 VOCABULARY = 200
@@ -55,7 +58,10 @@ def grpo_run(start, examples, folder, rewards=None, validation=(), watch=None, r
     toolbox = Toolbox(params.turns, task)
     policy = load_policy(params.model, Chat(params.model, toolbox.schemas), params.runtime, start, params.lora)
     chosen = Rewards.from_settings(rewards or {"accuracy": 1.0}, params.turns)
-    return GrpoRun(GrpoJob(params, policy, task, toolbox, examples, validation, chosen, card, folder, replay, watch))
+    rubric = audited_rubric(chosen, params, task, examples, policy.chat.encode, folder, replay, watch)
+    run = GrpoRun(GrpoJob(params, policy, task, toolbox, examples, validation, rubric, card, folder))
+    weakref.finalize(run, rubric.close)
+    return run
 
 
 def gradient(model):

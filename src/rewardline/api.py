@@ -185,10 +185,12 @@ def train(
             policy.save(folder / "final", card)
         else:
             from rewardline.training.grpo import GrpoJob, GrpoRun
+            from rewardline.training.rewarding import audited_rubric
 
             chosen = Rewards.from_settings(rewards or {"accuracy": 1.0}, params.turns)
-            job = GrpoJob(params, policy, judge, toolbox, examples, validation, chosen, card, folder)
-            GrpoRun(job).run(folder / "final")
+            with closing(audited_rubric(chosen, params, judge, examples, policy.chat.encode, folder)) as rubric:
+                job = GrpoJob(params, policy, judge, toolbox, examples, validation, rubric, card, folder)
+                GrpoRun(job).run(folder / "final")
     _move_weights(folder / "final", output)
     return Trained(output, metrics.read(folder / metrics.TRAINING))
 

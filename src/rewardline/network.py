@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+import urllib.request
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +16,15 @@ def listen(host: str, port: int, name: str) -> socket.socket:
         raise RewardlineError(f"{name} cannot listen on {host}, port {port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms for an acknowledgement
     return listener
+
+
+def answers(url: str, seconds: float) -> bool:
+    """Whether a server that we started answers in this time. It is asked directly, whatever proxy is set."""
+    try:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=seconds).close()
+    except OSError:
+        return False
+    return True
 
 
 def is_loopback(host: str) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 Message = dict[str, Any]
 Style = Literal["direct", "cot", "trained"]
-SPLITS = ("train", "validation", "test")
 
 
 def digest(value: Any) -> str:

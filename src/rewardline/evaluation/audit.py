@@ -9,14 +9,13 @@ from typing import Literal
 
 from rewardline.config.schema import Audit
 from rewardline.errors import RewardlineError, suggest
-from rewardline.rewards.rubric import Rubric, Score
+from rewardline.rewards.rubric import SLACK, Rubric, Score
 from rewardline.tasks import numbers
 from rewardline.tasks.base import Task
 from rewardline.types import Episode, Example, Grade
 
 Encode = Callable[[list[str]], list[list[int]]]
 SAMPLE = 200
-SLACK = 1e-9
 MOST_CREDIT_FOR_GUESSING = 0.05
 Kind = Literal["right", "padded", "wrong", "hollow"]
 # `right` must beat every `wrong` and `hollow`; `padded` must not beat gold; `hollow` earns no more than `empty`.
@@ -68,13 +67,6 @@ class AuditResult:
 def check_allowed(settings: Audit) -> None:
     for name in set(settings.allow) - set(KINDS):
         raise RewardlineError(f"audit.allow: there is no probe {name!r}. {suggest(name, KINDS)}")
-
-
-def enforce_audit(
-    settings: Audit, rubric: Rubric, task: Task, examples: Sequence[Example], encode: Encode, step: int = 1
-) -> None:
-    if settings.enabled:
-        audit(rubric, task, examples, encode, step).enforce(settings)
 
 
 def audit(

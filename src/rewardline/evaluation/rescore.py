@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rewardline.records import episodes
-from rewardline.rewards.rubric import Rubric
+from rewardline.rewards.rubric import SLACK, Rubric
 from rewardline.tasks.base import Task
 from rewardline.types import Call, Episode, Grade, Turn
-
-SLACK = 1e-9
 
 
 @dataclass

@@ -18,6 +18,7 @@ from rewardline.rewards.rubric import Rewards
 from rewardline.stages.context import source_digest
 from rewardline.storage import content_digest, read_if_present, read_record, write_record
 from rewardline.tasks import hub
+from rewardline.tasks.base import NO_SOURCE
 from rewardline.types import digest
 
 PACKAGE = Path(__file__).parents[1]
@@ -169,7 +170,7 @@ def _pin_model(params: Params, values: dict[str, Any], last: dict[str, str], pin
 def _pin_data(params: Params, values: dict[str, Any], last: dict[str, str], pinned: dict[str, str]) -> str | None:
     source = params.data.source
     if source is None and params.task == "gsm8k":
-        raise RewardlineError("Set data.source to a file, a folder or a Hub data set, such as openai/gsm8k.")
+        raise RewardlineError(NO_SOURCE)
     files = source_digest(source)
     if source and files is None:
         _pin("dataset", source, values, last, pinned)

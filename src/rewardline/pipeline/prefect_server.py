@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,7 +14,7 @@ from filelock import FileLock
 
 from rewardline import console, layout, processes
 from rewardline.errors import RewardlineError
-from rewardline.network import SameOriginOnly, listen
+from rewardline.network import SameOriginOnly, answers, listen
 from rewardline.storage import read_if_present, write_record
 from rewardline.tracking.store import redact
 
@@ -60,7 +59,9 @@ def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
         from prefect import flow  # noqa: F401  (a second of imports, while the server starts)
 
         if server:
-            _wait(url, server)
+            # The socket already listens, so this waits for as long as the server takes to start.
+            if not answers(f"{url}/health", START_SECONDS):
+                raise RewardlineError(f"The Prefect server did not start. See {home / 'server.log'}.")
             if lasting:
                 import psutil
 
@@ -71,16 +72,6 @@ def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
         if server:
             _flush()
             processes.stop(server)
-
-
-def _wait(url: str, server: subprocess.Popen[str]) -> None:
-    with suppress(OSError):
-        # The socket already listens, so this waits for as long as the server takes to start.
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"{url}/health", timeout=START_SECONDS
-        ).close()
-        return
-    raise RewardlineError(f"The Prefect server did not start. See {layout.state('prefect', 'server.log')}.")
 
 
 def _flush() -> None:

@@ -6,14 +6,13 @@ import runpy
 import subprocess
 import sys
 import time
-import urllib.request
 import webbrowser
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from rewardline import interrupt, layout, processes
 from rewardline.config.loading import load_params
 from rewardline.errors import RewardlineError
-from rewardline.network import listen
+from rewardline.network import answers, listen
 from rewardline.pipeline.prefect_server import START_SECONDS, prefect_api
 from rewardline.tracking import store
 from rewardline.tracking.sync import sync_pending
@@ -69,10 +68,9 @@ def _start_mlflow(port: int) -> tuple[str, subprocess.Popen[str]]:
 
 
 def _wait_for(url: str, server: subprocess.Popen[str]) -> None:
-    deadline, opener = time.monotonic() + START_SECONDS, urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError):
-            opener.open(f"{url}/health", timeout=5).close()
+        if answers(f"{url}/health", 5):
             return
         time.sleep(0.2)
     raise RewardlineError(f"MLflow's server did not start. See {layout.state('mlflow.log')}.")

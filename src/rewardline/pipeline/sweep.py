@@ -70,11 +70,7 @@ def rows(cells: list[Cell]) -> list[list[str]]:
 
 def _run(name: str, settings: dict[str, Any]) -> dict[str, float] | None:
     """In a temporary copy, so that the workspace stays as it is."""
-    here = Path()
-    env: dict[str, str] = {}
-    if workspace.identity(here):
-        for role in ("AUTHOR", "COMMITTER"):
-            env |= {f"GIT_{role}_NAME": "Rewardline", f"GIT_{role}_EMAIL": "rewardline@localhost"}
+    env = workspace.identity(Path())
     child = processes.start_module(
         "rewardline.pipeline.experiment", name, json.dumps(settings), env=env, stdout=subprocess.DEVNULL
     )

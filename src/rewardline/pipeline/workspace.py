@@ -1,6 +1,7 @@
 """Making a workspace."""
 
 import logging
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -47,15 +48,19 @@ def init(folder: Path, preset: str) -> None:
             config["core"] |= {"analytics": False, "check_update": False}
     if is_new:
         git(folder, "add", "--", *made, ".gitignore", ".dvc", ".dvcignore")
-        git(folder, *identity(folder), "commit", "-q", "-m", f"Start from the {preset} preset")
+        git(folder, "commit", "-q", "-m", f"Start from the {preset} preset", **identity(folder))
 
 
-def identity(folder: Path) -> list[str]:
-    """Options that let git commit on a machine where nobody has told it their name."""
+def identity(folder: Path) -> dict[str, str]:
+    """Variables that let git commit on a machine where nobody has told it their name."""
     if git(folder, "config", "user.email").stdout:
-        return []
-    return ["-c", "user.name=Rewardline", "-c", "user.email=rewardline@localhost"]
+        return {}
+    ours = {"NAME": "Rewardline", "EMAIL": "rewardline@localhost"}
+    variables = {f"GIT_{role}_{part}": ours[part] for role in ("AUTHOR", "COMMITTER") for part in ours}
+    return {name: value for name, value in variables.items() if name not in os.environ}
 
 
-def git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, check=False)
+def git(folder: Path, *arguments: str, **env: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        ["git", *arguments], cwd=folder, env=os.environ | env, capture_output=True, text=True, check=False
+    )

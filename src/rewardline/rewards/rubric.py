@@ -15,6 +15,9 @@ from rewardline.rewards import builtin, signatures
 from rewardline.types import Episode, digest
 from rewardline.workers import WorkerPool
 
+SLACK = 1e-9
+"""Rewards closer than this are tied."""
+
 
 @dataclass(frozen=True)
 class Rewards:

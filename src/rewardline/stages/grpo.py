@@ -12,19 +12,19 @@ from rewardline.config.loading import load_params
 from rewardline.config.schema import Lora
 from rewardline.engine import ranks
 from rewardline.errors import RewardlineError
-from rewardline.evaluation.audit import enforce_audit
 from rewardline.policy.chat import Chat
 from rewardline.policy.model import Policy, load_policy
 from rewardline.records import work
 from rewardline.records.examples import read_examples
 from rewardline.rewards import live
-from rewardline.rewards.rubric import Rewards, Rubric
+from rewardline.rewards.rubric import Rewards
 from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.stages.context import Context
 from rewardline.storage import content_digest, read_if_present, write_record
 from rewardline.training import checkpoints
 from rewardline.training.grpo import GrpoJob, GrpoRun
+from rewardline.training.rewarding import audited_rubric
 from rewardline.training.start import choose_start
 from rewardline.types import digest
 
@@ -53,30 +53,12 @@ def run(context: Context) -> None:
         def roller(start: str) -> Roller:
             return Roller.alone(load(start), task, toolbox)
 
-        def audit_new_run() -> bool:
-            """Before any model answers, so that a fault shows at once. Other runs have a history of rewards."""
-            if is_new := not replay and not (folder / live.FILE).exists():
-                with closing(Rubric(rewards, params.scoring)) as rubric:
-                    enforce_audit(params.audit, rubric, task, train, chat.encode)
-            return is_new
-
-        audited = ranks.on_first(audit_new_run)
-        origin = choose_start(roller, validation, params, context.card(), folder) if uses_sft else {"start": "base"}
-        job = GrpoJob(
-            params=params,
-            policy=load(origin["start"], params.lora),
-            task=task,
-            toolbox=toolbox,
-            train=train,
-            validation=validation,
-            rewards=rewards,
-            card=context.card(stage=context.name, **origin),
-            folder=folder,
-            replay=replay,
-            watch=_watcher(context) if context.name == "grpo" and not replay else None,
-            audited=audited,
-        )
-        GrpoRun(job).run(layout.ADAPTERS / context.name)
+        watch = _watcher(context) if context.name == "grpo" and not replay else None
+        with closing(audited_rubric(rewards, params, task, train, chat.encode, folder, replay, watch)) as rubric:
+            origin = choose_start(roller, validation, params, context.card(), folder) if uses_sft else {"start": "base"}
+            policy, card = load(origin["start"], params.lora), context.card(stage=context.name, **origin)
+            job = GrpoJob(params, policy, task, toolbox, train, validation, rubric, card, folder)
+            GrpoRun(job).run(layout.ADAPTERS / context.name)
     if ranks.index() == 0:
         work.publish(folder, layout.RECORDS / context.name)
         versions = read_if_present(folder / live.FILE)["versions"]

@@ -6,6 +6,8 @@ from rewardline.config.schema import Data, Prompt
 from rewardline.errors import RewardlineError
 from rewardline.types import Example, Grade, Message, Style
 
+NO_SOURCE = "Set data.source to a file, a folder or a Hub data set, such as openai/gsm8k."
+
 
 class Task(ABC):
     """Subclass this for a task of your own. Only `grade` is required."""
@@ -42,7 +44,7 @@ class Task(ABC):
 
     def generate(self, data: Data) -> dict[str, list[Example]]:
         """`train` and `test` examples, for a task that needs no `data.source`."""
-        raise RewardlineError("Set data.source to a file, a folder or a Hub data set, such as openai/gsm8k.")
+        raise RewardlineError(NO_SOURCE)
 
     def prepare(self, example: Example) -> Example:
         """Complete an example that was read from a file."""

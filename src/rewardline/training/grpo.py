@@ -5,8 +5,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -18,26 +17,22 @@ from trl import GRPOConfig
 from rewardline.card import Card
 from rewardline.config.schema import Grpo, Params
 from rewardline.engine import ranks
-from rewardline.evaluation.audit import enforce_audit
 from rewardline.evaluation.scores import tool_use
 from rewardline.policy.model import Policy
 from rewardline.records import episodes, metrics
 from rewardline.records.progress import Progress
-from rewardline.rewards import live
-from rewardline.rewards.rubric import Rewards, Rubric, Score
+from rewardline.rewards.live import LiveRubric
+from rewardline.rewards.rubric import Score
 from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
-from rewardline.storage import write_record
 from rewardline.tasks.base import Task
-from rewardline.training import checkpoints, guards, loop
+from rewardline.training import guards, loop
 from rewardline.training.problems import Problems
 from rewardline.training.trl_trainers import PackedGRPOTrainer
 from rewardline.training.validation import Validation
 from rewardline.types import Episode, Example
 
-FROM_TRL = {"loss": "loss", "grad_norm": "grad_norm", "learning_rate": "learning_rate", "kl": "kl"} | {
-    "clip_ratio/region_mean": "clipped"
-}
+FROM_TRL = {name: name for name in ("loss", "grad_norm", "learning_rate", "kl")} | {"clip_ratio/region_mean": "clipped"}
 log = logging.getLogger(__name__)
 
 
@@ -50,14 +45,10 @@ class GrpoJob:
     train: Sequence[Example]
     validation: Sequence[Example]
     """If empty, the last step is kept."""
-    rewards: Rewards
+    rubric: LiveRubric
     card: Card
     folder: Path
     """Gets the checkpoints, curves and rollouts, and is resumed from."""
-    replay: dict[str, Any] | None = None
-    watch: Callable[[], Rewards] | None = None
-    audited: bool = False
-    """The caller has audited `rewards`."""
 
     @property
     def settings(self) -> Grpo:
@@ -68,7 +59,7 @@ class GrpoRun:
     """Every process samples its share of a batch. The first alone scores it and writes the records."""
 
     def __init__(self, job: GrpoJob) -> None:
-        self.job, settings, policy = job, job.settings, job.policy
+        self.job, self.rubric, settings, policy = job, job.rubric, job.settings, job.policy
         self.trainer = PackedGRPOTrainer(
             self,
             model=policy.model,
@@ -79,9 +70,6 @@ class GrpoRun:
         )
         self.start = ranks.on_first(self._rewind)
         self.history = ranks.on_first(lambda: metrics.read(job.folder / metrics.TRAINING))
-        self.rubric = live.LiveRubric(
-            job.folder / live.FILE, job.params.scoring, self._audit, job.watch, job.rewards.functions
-        )
         self.problems = Problems(job.train, settings, job.params.grpo_seed)
         if settings.curriculum:
             for batch in ranks.on_first(self._past_outcomes):
@@ -104,23 +92,20 @@ class GrpoRun:
     def run(self, output: Path) -> None:
         """Train, and save the best validated weights."""
         job, settings, trainer = self.job, self.job.settings, self.trainer
-        with closing(self.rubric):
-            if not job.audited:
-                ranks.on_first(lambda: self._audit(self.rubric.at(self.start + 1), self.start + 1))
-            self.roller.prepare(self.demand, "grpo.max_new_tokens")
-            longest = self.demand.prompt_tokens + self.demand.new_tokens
-            loop.equip(trainer, job.policy, self.memory, longest, "Lower grpo.max_new_tokens")
-            if trainer.ref_model is not None:
-                trainer.reference_scorer = type(trainer.scorer)(trainer.ref_model, trainer.scorer.hardware)  # type: ignore[call-arg]
-            self.progress = Progress(job.card.origin.get("stage", "grpo"), settings.max_steps, self.start)
-            loop.train(
-                trainer,
-                job.card,
-                self.start,
-                job.params.runtime.checkpoint_seconds,
-                self._on_step,
-                settings.updates_per_batch,
-            )
+        self.roller.prepare(self.demand, "grpo.max_new_tokens")
+        longest = self.demand.prompt_tokens + self.demand.new_tokens
+        loop.equip(trainer, job.policy, self.memory, longest, "Lower grpo.max_new_tokens")
+        if trainer.ref_model is not None:
+            trainer.reference_scorer = type(trainer.scorer)(trainer.ref_model, trainer.scorer.hardware)  # type: ignore[call-arg]
+        self.progress = Progress(job.card.origin.get("stage", "grpo"), settings.max_steps, self.start)
+        loop.train(
+            trainer,
+            job.card,
+            self.start,
+            job.params.runtime.checkpoint_seconds,
+            self._on_step,
+            settings.updates_per_batch,
+        )
         guards.check_signal(self.history, settings, finished=True)
         self._validate(settings.max_steps)
         if ranks.index() == 0:
@@ -195,15 +180,9 @@ class GrpoRun:
         self.validation.run(step)
         guards.check_collapse(self.history, self.validation.rows, len(self.job.validation), self.job.settings)
 
-    def _audit(self, rubric: Rubric, step: int) -> None:
-        job = self.job
-        enforce_audit(job.params.audit, rubric, job.task, job.train, job.policy.chat.encode, step)
-
     def _rewind(self) -> int:
-        """Cut the records back to the newest whole checkpoint, so that no step is stored twice."""
         folder, every = self.job.folder, self.job.settings.validate_every
-        start = checkpoints.newest_whole(folder)
-        metrics.write(folder / metrics.TRAINING, metrics.read(folder / metrics.TRAINING)[:start])
+        start = loop.rewind(folder)
         # A shorter run's closing validation is one that the longer run would not have made.
         kept = [row for row in metrics.read(folder / metrics.VALIDATION) if row["step"] <= start]
         kept = [row for row in kept if row["step"] % every == 0]
@@ -212,8 +191,6 @@ class GrpoRun:
             for step, path in episodes.step_files(folder / name).items():
                 if step not in wanted:
                     path.unlink()
-        if not (folder / live.FILE).exists():
-            write_record(folder / live.FILE, self.job.replay or live.first_history(self.job.rewards))
         return start
 
     def _past_outcomes(self) -> list[tuple[list[str], list[bool]]]:

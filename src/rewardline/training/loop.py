@@ -16,6 +16,7 @@ from rewardline.config.schema import Grpo, Sft
 from rewardline.engine import ranks
 from rewardline.errors import RewardlineError
 from rewardline.policy.model import Policy
+from rewardline.records import metrics
 from rewardline.rollout import fast_path
 from rewardline.training import checkpoints
 from rewardline.training.trl_trainers import PackedSteps
@@ -58,6 +59,13 @@ def equip(trainer: PackedSteps, policy: Policy, memory: int, longest: int, advic
     trainer.capacity = trainer.scorer.capacity(memory)
     if trainer.capacity < longest:
         raise fast_path.too_little_memory(longest, memory, advice)
+
+
+def rewind(folder: Path) -> int:
+    """The step of the newest whole checkpoint. The curve is cut back to it, so that no step is stored twice."""
+    start = checkpoints.newest_whole(folder)
+    metrics.write(folder / metrics.TRAINING, metrics.read(folder / metrics.TRAINING)[:start])
+    return start
 
 
 def train(

@@ -13,7 +13,7 @@ from rewardline.engine import ranks
 from rewardline.policy.model import Policy
 from rewardline.records import metrics
 from rewardline.records.progress import Progress
-from rewardline.training import checkpoints, loop
+from rewardline.training import loop
 from rewardline.training.trl_trainers import PackedSFTTrainer
 
 LOGGED = ("loss", "grad_norm", "learning_rate", "examples_per_second")
@@ -36,13 +36,7 @@ def train_sft(policy: Policy, examples: list[dict[str, list[int]]], params: Para
     )
     longest = max(len(example["input_ids"]) for example in examples)
     loop.equip(trainer, policy, int(0.8 * loop.spare_memory(policy)), longest, "Remove the longest examples")
-
-    def rewind() -> int:
-        start = checkpoints.newest_whole(folder)
-        metrics.write(folder / metrics.TRAINING, metrics.read(folder / metrics.TRAINING)[:start])
-        return start
-
-    start = ranks.on_first(rewind)
+    start = ranks.on_first(lambda: loop.rewind(folder))
     progress = Progress("sft", steps, start)
 
     def on_step(step: int, logs: dict[str, Any]) -> None:
