@@ -7,7 +7,8 @@ import workloads
 import rewardline
 from rewardline import layout
 from rewardline.config.loading import load_params
-from rewardline.records import metrics
+from rewardline.evaluation.statistics import paired
+from rewardline.records import evaluations, metrics
 from rewardline.records.examples import read_examples
 
 if __name__ == "__main__":
@@ -23,6 +24,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         start, limit = layout.ADAPTERS / "sft", {"evaluate.max_new_tokens": params.evaluate.max_new_tokens}
         history = rewardline.train("sft", start, train, folder, task=params.task, settings={"sft": settings}).history
-        figures = rewardline.evaluate(folder, test, params.task, limit).figures
-    results = {"grpo_s": seconds, "sft_s": history[-1]["time"] - history[0]["time"], "epochs": settings["epochs"]}
-    workloads.report(results | {name: figures[name] for name in ("accuracy", "accuracy_low", "accuracy_high")})
+        answers = rewardline.evaluate(folder, test[: params.evaluate.max_samples], params.task, limit)
+    outcomes = {row["example_id"]: row["correct"] for row in answers.test}
+    results = {"grpo_s": seconds, "sft_s": history[-1]["time"] - history[0]["time"], "examples": count}
+    results |= {name: answers.figures[name] for name in ("accuracy", "accuracy_low", "accuracy_high")}
+    pair = paired(outcomes, evaluations.outcomes(layout.EVALUATIONS / "grpo", "test"))
+    workloads.report(results | {"vs_grpo": pair.difference, "vs_grpo_low": pair.low, "vs_grpo_high": pair.high})
