@@ -61,7 +61,7 @@ def model_folder(args):
 def gsm8k(args, split):
     from rewardline.config.schema import Data
     from rewardline.tasks.gsm8k import Gsm8k
-    from rewardline.tasks.splits import read_source
+    from rewardline.tasks.source import read_source
 
     beside = Path(__file__).resolve().parents[2] / "shared" / "gsm8k"
     return read_source(Gsm8k(), Data(source=args.data or (str(beside) if beside.is_dir() else "openai/gsm8k")))[split]

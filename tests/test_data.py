@@ -13,8 +13,7 @@ from rewardline import Example, RewardlineError, format_data, load_data, to_exam
 from rewardline.config.schema import Data, Model
 from rewardline.policy.chat import Chat
 from rewardline.rollout.demonstrations import tokenize
-from rewardline.tasks import splits as split_reading
-from rewardline.tasks import tables
+from rewardline.tasks import source, tables
 from rewardline.tasks.layouts import read_examples
 
 CLEAN = [Example("How many, in all?", "1200"), Example("Café total?", "7")]
@@ -159,5 +158,5 @@ def test_a_data_set_laid_out_as_on_the_hub_gives_its_main_configuration(tmp_path
             rows = {"question": [f"{subset} {split}?"], "answer": ["So.\n#### 1,000"]}
             pq.write_table(pa.table(rows), tmp_path / f"{subset}-{split}.parquet")
     (tmp_path / "README.md").write_text(card + "---\n")
-    found = split_reading._download(str(tmp_path), Data())
+    found = source._download(str(tmp_path), Data())
     assert found == {split: [Example(f"main {split}?", "1000", "So.")] for split in ("train", "test")}

@@ -22,6 +22,7 @@ from rewardline.rollout.toolbox import Toolbox
 from rewardline.tasks import hub, layouts, splits
 from rewardline.tasks.base import Task
 from rewardline.tasks.registry import load_task
+from rewardline.tasks.source import read_source
 from rewardline.types import Episode, Example, Grade
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def load_data(
 ) -> dict[str, list[Example]]:
     """`train`, `validation` and `test` examples, cleaned as the pipeline does it."""
     params, judge = _resolve(task, {"data.source": source and str(source), **(settings or {})}, ("data.",))
-    return splits.make_splits(judge, splits.read_source(judge, params.data), params.data)[0]
+    return splits.make_splits(judge, read_source(judge, params.data), params.data)[0]
 
 
 def to_examples(rows: Iterable[Mapping[str, Any]], columns: Mapping[str, str] | None = None) -> list[Example]:

@@ -52,7 +52,7 @@ def show(
     """Print each example of a file or folder as the pipeline reads it, one JSON line each."""
     from rewardline.config.loading import load_params, validate
     from rewardline.tasks.layouts import read_examples
-    from rewardline.tasks.splits import source_files
+    from rewardline.tasks.source import source_files
 
     columns = load_params().data.columns if layout.PARAMS.exists() and not column else {}
     if column:
@@ -70,7 +70,8 @@ def audit(settings: Trial = None, reward: Reward = None) -> None:
     from rewardline.evaluation.audit import audit
     from rewardline.rewards.rubric import Rewards, Rubric
     from rewardline.tasks.registry import load_task
-    from rewardline.tasks.splits import make_splits, read_source
+    from rewardline.tasks.source import read_source
+    from rewardline.tasks.splits import make_splits
 
     params = _params(settings, reward)
     task = load_task(params.task, params.prompt)

@@ -27,6 +27,14 @@ class Hardware:
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def name(self) -> str:
+        return f"{self.device} ({torch.cuda.get_device_name(self.device)})" if self.is_gpu else "cpu"
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
     def free_bytes(self) -> int:
         """Memory that this process may still take."""
         if self.is_gpu:

@@ -1,6 +1,6 @@
 """Loading and saving the model that is trained."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -24,6 +24,14 @@ class Policy:
     chat: Chat
     hardware: hardware.Hardware
     fast: bool
+    paths: dict[str, str] = field(default_factory=dict)
+    """For `sampling` and `gradient`, once set up: `fast` or `plain`."""
+
+    @property
+    def machine(self) -> dict[str, str]:
+        """Where and how it runs, for the records. The path is `fast` only if all of it is."""
+        path = "fast" if set(self.paths.values()) == {"fast"} else "plain"
+        return {"device": self.hardware.name, "precision": self.hardware.precision, "path": path}
 
     def save(self, folder: Path, card: Card) -> None:
         """Equal weights give equal bytes."""

@@ -45,9 +45,9 @@ def make_sampler(policy: Policy, demand: Demand, memory: int, setting: str) -> S
         _check_sampler(policy, sampler, demand)
         return sampler
 
-    return _first_that_matches(policy, fast) or prepared(
-        PlainSampler(policy.model, policy.hardware, policy.chat.stop_ids, memory)
-    )
+    sampler = _first_that_matches(policy, fast)
+    _announce(policy, "sampling", "fast" if sampler else "plain")
+    return sampler or prepared(PlainSampler(policy.model, policy.hardware, policy.chat.stop_ids, memory))
 
 
 def prepare(sampler: Sampler, demand: Demand, setting: str) -> None:
@@ -61,13 +61,22 @@ def make_scorer(policy: Policy) -> Scorer:
         _check_scorer(policy, scorer)
         return scorer
 
-    return _first_that_matches(policy, fast) or PlainScorer(policy.model, policy.hardware)
+    scorer = _first_that_matches(policy, fast)
+    _announce(policy, "gradient", "fast" if scorer else "plain")
+    return scorer or PlainScorer(policy.model, policy.hardware)
 
 
 def too_little_memory(tokens: int, memory: int, advice: str) -> RewardlineError:
     return RewardlineError(
         f"One sequence of {tokens} tokens does not fit in the {max(0, memory) / GIB:.1f} GB left for it. "
         f"{advice}, choose a smaller model.name, or raise runtime.memory_gb if it is set."
+    )
+
+
+def _announce(policy: Policy, work: str, path: str) -> None:
+    policy.paths[work] = path
+    log.info(
+        "%s: device %s, precision %s, %s path.", work.title(), policy.hardware.name, policy.hardware.precision, path
     )
 
 

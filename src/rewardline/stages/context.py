@@ -15,7 +15,7 @@ from rewardline.records import metrics
 from rewardline.storage import content_digest, read_if_present
 from rewardline.tasks.base import Task
 from rewardline.tasks.registry import load_task
-from rewardline.tasks.splits import source_files
+from rewardline.tasks.source import source_files
 from rewardline.types import digest
 
 

@@ -5,7 +5,7 @@ from rewardline.errors import RewardlineError
 from rewardline.records.examples import write_examples
 from rewardline.stages.context import Context, source_digest
 from rewardline.storage import write_record
-from rewardline.tasks.splits import read_source
+from rewardline.tasks.source import read_source
 
 
 def run(context: Context) -> None:

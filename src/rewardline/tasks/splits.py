@@ -1,60 +1,16 @@
-"""From `data.source` to train, validation and test examples."""
+"""From a source's examples to clean train, validation and test splits."""
 
-import logging
-import re
 from collections import Counter
-from pathlib import Path
 
 from rewardline.config.schema import Data
 from rewardline.errors import RewardlineError
-from rewardline.tasks import hub, layouts, tables
 from rewardline.tasks.base import Task
+from rewardline.tasks.source import Splits
 from rewardline.types import Example, digest
 
-Splits = dict[str, list[Example]]
 FEWEST_EXAMPLES = 5
 FEWEST_VALIDATED = 16
 MOST_HELD_OUT = 1000
-_SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|(val|valid|validation|dev)|(test))(?![a-z])")
-log = logging.getLogger(__name__)
-
-
-def source_files(source: str) -> dict[Path, str] | None:
-    """Each local file with its split, or None if the source is a Hub data set."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        return {path: "train"}
-    if not path.is_dir():
-        if path.suffix.lower() in tables.SUFFIXES or not hub.is_hub_name(source):
-            raise RewardlineError(f"data.source: there is no file or folder {source}.")
-        return None
-    readable = [
-        file
-        for file in sorted([*path.glob("*"), *path.glob("*/*")])
-        if file.is_file()
-        and file.suffix.lower() in tables.SUFFIXES
-        and not any(part.startswith((".", "~$")) for part in file.relative_to(path).parts)
-    ]
-    if not readable:
-        raise RewardlineError(f"data.source: {source} holds no file ending in {', '.join(tables.SUFFIXES)}.")
-    named = {file: split for file in readable if (split := _split_of(str(file.relative_to(path))))}
-    if named and "train" not in named.values():
-        raise RewardlineError(f"data.source: {source} has no file with `train` in its name.")
-    return named or dict.fromkeys(readable, "train")
-
-
-def read_source(task: Task, data: Data) -> Splits:
-    """The splits as the source has them; only `train` is certain."""
-    if data.source is None:
-        return task.generate(data)
-    files = source_files(data.source)
-    splits: Splits = {}
-    if files is None:
-        splits = _download(data.source, data)
-    for file, split in (files or {}).items():
-        splits.setdefault(split, []).extend(examples := layouts.read_examples(file, data.columns))
-        log.info("Read %d %s examples from %s.", len(examples), split, file.name)
-    return splits
 
 
 def make_splits(task: Task, raw: Splits, data: Data) -> tuple[Splits, dict[str, int]]:
@@ -103,28 +59,3 @@ def _hold_out(examples: list[Example], most: int, purpose: str) -> tuple[list[Ex
     questions = sorted({_identity(example) for example in examples}, key=lambda text: digest([purpose, text]))
     chosen = set(questions[: max(1, min(most, len(questions) // 5))])
     return [e for e in examples if _identity(e) in chosen], [e for e in examples if _identity(e) not in chosen]
-
-
-def _split_of(name: str) -> str | None:
-    matches = list(_SPLIT_NAME.finditer(name.lower()))
-    return ("train", "validation", "test")[(matches[-1].lastindex or 1) - 1] if matches else None
-
-
-def _download(name: str, data: Data) -> Splits:
-    import datasets
-
-    try:
-        subset = data.subset
-        if subset is None and "main" in datasets.get_dataset_config_names(name, revision=data.revision):
-            subset = "main"
-        loaded = datasets.load_dataset(name, subset, revision=data.revision)
-    except ValueError as error:
-        raise RewardlineError(f"Set data.subset for {name}: {error}") from None
-    except Exception as error:
-        raise hub.failure("dataset", name, error) from None
-    splits: Splits = {}
-    for part, rows in loaded.items():
-        if split := _split_of(part):
-            placed = ((f"{name}, {part} row {number}", row) for number, row in enumerate(rows, 1))
-            splits.setdefault(split, []).extend(layouts.to_examples(placed, data.columns))
-    return splits

@@ -17,7 +17,7 @@ from rewardline.card import Card
 from rewardline.config.schema import Data
 from rewardline.errors import RewardlineError, suggest
 from rewardline.tasks.gsm8k import Gsm8k
-from rewardline.tasks.splits import read_source
+from rewardline.tasks.source import read_source
 from rewardline.tool.requests import DEFAULT_MODEL, REQUESTS, CreateReward, Evaluate, LoadDataset, Train
 from rewardline.tool.reward_types import DESCRIPTIONS, OPTIONS, reward_settings
 from rewardline.types import Example
