@@ -1,8 +1,8 @@
 import pytest
 
+from rewardline.evaluation.gate import gate
 from rewardline.evaluation.scores import has_false_calculation, summarise
 from rewardline.evaluation.statistics import interval, paired, pass_at
-from rewardline.evaluation.verdict import gate
 from rewardline.records import episodes
 from rewardline.tasks.gsm8k import Gsm8k
 from rewardline.types import Episode, Example, Grade
@@ -35,7 +35,9 @@ def test_intervals_and_the_exact_test():
     [((20, 12, 2, 16), True), ((20, 8, 5, 16), False), ((0, 3, 0, 0), False), ((20, 2, 12, 16), False)],
 )
 def test_the_gate_needs_evidence(counts, promote):
-    decision = gate(*outcomes(*counts), "the champion")
+    candidate, rival = outcomes(*counts)
+    assert gate(candidate, {"cot": rival}).promote == promote
+    decision = gate(candidate, {"cot": dict.fromkeys(rival, False)}, rival)
     assert decision.promote == promote and "95% interval" in decision.reason
 
 

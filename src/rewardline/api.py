@@ -15,12 +15,14 @@ from rewardline.card import Card
 from rewardline.config.loading import assign, flatten, validate
 from rewardline.config.rewards import NAME
 from rewardline.config.schema import Params
+from rewardline.digests import model_digest
 from rewardline.errors import RewardlineError
-from rewardline.records import metrics
+from rewardline.records import exposure, metrics
 from rewardline.rewards.rubric import Rewards, Rubric
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.tasks import hub, layouts, splits
 from rewardline.tasks.base import Task
+from rewardline.tasks.identity import sample_examples
 from rewardline.tasks.registry import load_task
 from rewardline.tasks.source import read_source
 from rewardline.types import Episode, Example, Grade
@@ -81,7 +83,7 @@ def build_reward(
     """A reward function for TRL's `GRPOTrainer`: one built-in reward by name, or a weighted sum.
 
     It reads the truth from `ground_truth`, `answer`, or `nums` and `target`. Give `max_tokens`, the trainer's
-    `max_completion_length`, for completions that reach it to earn nothing.
+    `max_completion_length`, for completions that reach it to earn nothing, and never more than a finished one.
     """
     judge = _resolve(task, None, ())[1]
     rubric = Rubric(Rewards.from_settings({rewards: 1.0} if isinstance(rewards, str) else rewards))
@@ -162,7 +164,9 @@ def train(
     if start and start.resolve() == output.resolve():
         raise RewardlineError("The output folder must not be the one that training starts from.")
     origin = {"stage": algorithm, "start": "adapter" if start else "base"}
+    base = Path(params.model.name)
     card = Card(model=params.model, task=params.task, prompt=params.prompt, turns=params.turns, origin=origin)
+    card.base_digest = model_digest(base) if base.is_dir() else None
     examples, validation = ([judge.prepare(example) for example in some] for some in (examples, validation))
     with closing(Toolbox(params.turns, judge)) as toolbox:
         policy = load_policy(
@@ -180,7 +184,10 @@ def train(
             if params.sft.source == "sampled":
                 tokenized = own_answers(policy, judge, toolbox, examples, params, folder)
             else:
-                rows = [sft_row(one, judge, policy.chat, toolbox) for one in examples[: params.sft.max_samples]]
+                rows = [
+                    sft_row(one, judge, policy.chat, toolbox)
+                    for one in sample_examples(examples, params.sft.max_samples)
+                ]
                 tokenized = tokenize(rows, policy.chat)
             train_sft(policy, tokenized, params, card, folder)
             policy.save(folder / "final", card)
@@ -192,6 +199,7 @@ def train(
             with closing(audited_rubric(chosen, params, judge, examples, policy.chat.encode, folder)) as rubric:
                 job = GrpoJob(params, policy, judge, toolbox, examples, validation, rubric, card, folder)
                 GrpoRun(job).run(folder / "final")
+    exposure.record(folder / "final", start or base, examples, validation)
     _move_weights(folder / "final", output)
     return Trained(output, metrics.read(folder / metrics.TRAINING))
 
@@ -208,7 +216,7 @@ def evaluate(
     if not examples:
         raise RewardlineError("There are no examples to evaluate on.")
     params, judge, weights = _resolve_model(model, task, settings, (*_ASKING, "evaluate."))
-    examples = [judge.prepare(example) for example in examples[: params.evaluate.max_samples]]
+    examples = [judge.prepare(example) for example in sample_examples(examples, params.evaluate.max_samples)]
     with closing(Toolbox(params.turns, judge)) as toolbox:
         policy = load_policy(params.model, Chat(params.model, toolbox.schemas), params.runtime, weights)
         arm = Arm(
@@ -276,7 +284,7 @@ def _resolve_model(
     """A trained folder brings the settings that it was trained with."""
     folder = Path(model)
     if (folder / CARD_FILE).is_file():
-        card = Card.load(folder)
+        card = Card.load_usable(folder)
         base = card.model_dump(mode="json", include={"model", "prompt", "turns"})
         if isinstance(task, str) and task != card.task:
             raise RewardlineError(f"{folder} was trained on the task {card.task}; pass that as `task`.")

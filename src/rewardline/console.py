@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from rewardline import privacy
 from rewardline.errors import RewardlineError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -28,7 +29,8 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def explain(error: BaseException) -> str:
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
         return "The disk is full. Free some space and run the same command again; it goes on from its last checkpoint."
-    return str(error) if isinstance(error, RewardlineError | OSError) else f"{type(error).__name__}: {error}"
+    is_plain = isinstance(error, RewardlineError | OSError)
+    return privacy.redact(str(error) if is_plain else f"{type(error).__name__}: {error}")
 
 
 def collect_rarely() -> None:

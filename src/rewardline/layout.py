@@ -16,6 +16,7 @@ REPORTS = Path("reports")
 METRICS = REPORTS / "metrics.json"
 VERDICT = REPORTS / "verdict.json"
 REPORT = REPORTS / "report.html"
+OUTPUTS = (SETTINGS, RAW, SPLITS, SFT_ROWS, RL_ROWS, ADAPTERS, RECORDS, EVALUATIONS, REPORTS)
 
 BASELINES = ("direct", "cot", "few_shot")
 TRAINED = ("sft", "grpo_base", "grpo")
@@ -40,3 +41,10 @@ def locate(name: str) -> str:
 
 def settings_file(stage: str) -> Path:
     return SETTINGS / f"{stage.replace('@', '-')}.json"
+
+
+def output_folder(stage: str) -> Path:
+    """Where a stage that runs users' code keeps its records."""
+    if stage.startswith("evaluate@"):
+        return EVALUATIONS / stage.partition("@")[2]
+    return {"download": RAW, "format": SPLITS}.get(stage, RECORDS / stage)

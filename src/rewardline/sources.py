@@ -12,10 +12,13 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from rewardline import opened, privacy
 from rewardline.errors import RewardlineError, suggest
+from rewardline.types import digest
 
 Snapshot = dict[str, str]
 """Source text by path."""
+_CONCEALED = "# Ignored by git, so not stored. Digest: "
 
 
 def closure(files: Iterable[Path], root: Path) -> Snapshot:
@@ -29,7 +32,9 @@ def closure(files: Iterable[Path], root: Path) -> Snapshot:
         found[file.as_posix()] = source = importlib.util.decode_source(file.read_bytes())
         for level, name in _imports(source, str(file)):
             base = file.parents[level - 1] if 0 < level <= len(file.parents) else root
-            waiting += _module_files(base, name)
+            # Of what is installed beside a package, only the versions are kept.
+            if root.name != "site-packages" or level or file.is_relative_to(root / name.partition(".")[0]):
+                waiting += _module_files(base, name)
     return dict(sorted(found.items()))
 
 
@@ -46,7 +51,38 @@ def snapshot(references: Iterable[str]) -> Snapshot:
         if name not in source and "*" not in source:
             defined = [node.name for node in ast.parse(source).body if hasattr(node, "name")]
             raise RewardlineError(f"{file} does not define {name}. {suggest(name, defined)}")
+    for path in found:
+        privacy.note_user_file(path)
     return found
+
+
+def concealed(code: Snapshot) -> Snapshot:
+    """As it may be stored: a digest stands for each file that git ignores."""
+    private = privacy.ignored(path for path, source in code.items() if not is_concealed(source))
+    return code | {path: _CONCEALED + digest(code[path]) for path in private}
+
+
+def is_concealed(source: str) -> bool:
+    return source.startswith(_CONCEALED)
+
+
+def revealed(code: Snapshot) -> Snapshot:
+    """With the concealed files as they are now."""
+    texts = {}
+    for path in (path for path, source in code.items() if is_concealed(source)):
+        if not Path(path).is_file():
+            raise RewardlineError(f"{path} is missing. Git ignores it, so it was not stored; put it back.")
+        privacy.note_user_file(path)
+        texts[path] = importlib.util.decode_source(Path(path).read_bytes())
+    return code | texts
+
+
+def outside_imports(code: Snapshot) -> set[str]:
+    """The top-level modules that this code imports and does not hold, apart from Python's and ours."""
+    own = {part for path in code for part in Path(path).with_suffix("").parts}
+    imports = (found for path, source in code.items() for found in _imports(source, path))
+    names = {name.partition(".")[0] for level, name in imports if not level}
+    return names - own - sys.stdlib_module_names - {"rewardline"}
 
 
 def load(reference: str, code: Snapshot | None = None) -> Any:
@@ -54,7 +90,8 @@ def load(reference: str, code: Snapshot | None = None) -> Any:
     place, _, name = reference.rpartition(":")
     if not code or (place.endswith(".py") and Path(place).as_posix() not in code):
         code = snapshot([reference])
-    finder = _SnapshotFinder(code)
+    finder = _SnapshotFinder(revealed(code))
+    opened.watch(finder.sources)
     sys.meta_path.insert(0, finder)  # it stays, for imports inside functions
     try:
         if place.endswith(".py"):
@@ -67,7 +104,7 @@ def load(reference: str, code: Snapshot | None = None) -> Any:
             module = importlib.import_module(place)
         return getattr(module, name)
     except Exception:
-        raise RewardlineError(f"{reference} cannot be loaded:\n{traceback.format_exc(-3)}") from None
+        raise RewardlineError(f"{reference} cannot be loaded:\n{privacy.redact(traceback.format_exc(-3))}") from None
 
 
 class _SnapshotFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]

@@ -18,10 +18,11 @@ from typing import Any, Literal, NamedTuple
 
 import cloudpickle
 
-from rewardline import processes
+from rewardline import privacy, processes
 
 START_SECONDS = 120.0
 MOST_LOG_BYTES = 4000
+READ_BYTES = 4 * MOST_LOG_BYTES
 HANG_REPORT = b"Timeout ("
 
 
@@ -93,11 +94,12 @@ class _Worker:
 
     def _ask(self, message: Any, timeout: float) -> Result:
         self.output.truncate(0)
+        self.output.seek(0)  # the worker shares this position, and would pad the file up to it
         try:
             self.connection.send_bytes(cloudpickle.dumps((message, timeout)))
             if self.connection.poll(timeout + 2):
                 value, error = self.connection.recv()
-                return Result(value, self._printed(), "raised" if error else None, error)
+                return Result(value, self._printed(), "raised" if error else None, _stored(error))
             hung = True
         except (EOFError, OSError):
             hung = HANG_REPORT in self._tail()
@@ -108,10 +110,15 @@ class _Worker:
 
     def _tail(self) -> bytes:
         size = os.fstat(self.output.fileno()).st_size
-        return os.pread(self.output.fileno(), MOST_LOG_BYTES, max(0, size - MOST_LOG_BYTES))
+        return os.pread(self.output.fileno(), READ_BYTES, max(0, size - READ_BYTES))
 
     def _printed(self) -> str:
-        return self._tail().decode(errors="replace")
+        return _stored(self._tail().decode(errors="replace"))
+
+
+def _stored(text: str) -> str:
+    """Cut only after redacting, since part of a secret would no longer be recognised."""
+    return privacy.redact(text).encode(errors="replace")[-MOST_LOG_BYTES:].decode(errors="ignore")
 
 
 def _serve(connection: Connection) -> None:
@@ -129,7 +136,7 @@ def _serve(connection: Connection) -> None:
                 else:
                     reply = (function(*message), "")
             except BaseException:
-                reply = (None, traceback.format_exc(-4)[-MOST_LOG_BYTES:])
+                reply = (None, traceback.format_exc(-4)[-READ_BYTES:])
             faulthandler.cancel_dump_traceback_later()
             connection.send(reply)
 

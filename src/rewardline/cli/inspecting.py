@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,6 +80,8 @@ def audit(settings: Trial = None, reward: Reward = None) -> None:
     with closing(Rubric(Rewards.of(params), params.scoring)) as rubric:
         result = audit(rubric, task, examples)
     print(f"Mean rewards over {result.examples} training examples:\n\n{console.table(result.rows())}\n", flush=True)
+    for warning in result.warnings():
+        print(f"{warning}\n", flush=True)
     result.enforce(params.audit)
     print("No exploit pays" + (", beyond those in audit.allow." if result.faults else "."))
 
@@ -128,11 +131,11 @@ def report() -> None:
     from rewardline.config.loading import load_params
     from rewardline.records import metrics
     from rewardline.report.page import write_report
-    from rewardline.tracking.journal import FINISHED, Journal
+    from rewardline.tracking.journal import Journal
 
     load_params()
-    journal = max(Journal.all(), key=lambda one: one.read()["updated"], default=None)
-    grpo = journal.records("grpo") if journal and journal.read()["status"] != FINISHED else None
+    journal = Journal.unfinished()
+    grpo = journal.records("grpo") if journal else None
     if journal and grpo:
         steps = len(metrics.read(grpo / metrics.TRAINING))
         sentence = f"No verdict yet: GRPO has made {steps} of {journal.read()['params']['grpo.max_steps']} steps."
@@ -151,12 +154,15 @@ def compare(
     import tempfile
 
     from rewardline.config.loading import load_params
+    from rewardline.evaluation.rescore import regrade
     from rewardline.evaluation.statistics import paired
     from rewardline.evaluation.verdict import describe
     from rewardline.records.evaluations import outcomes
+    from rewardline.tasks.registry import load_task
     from rewardline.tracking.runs import fetch_run
 
-    experiment = load_params().tracking.experiment
+    params = load_params()
+    experiment = params.tracking.experiment
     with tempfile.TemporaryDirectory() as scratch:
         old, new = (fetch_run(experiment, name, Path(scratch, side)) for side, name in (("a", a), ("b", b)))
         before, after = (
@@ -171,8 +177,14 @@ def compare(
             console.table([["setting", old.name, new.name], *differing]) if differing else "The settings are the same."
         )
         print()
+        read = outcomes
+        if old.grader != new.grader:
+            if {Path(run.grader["task"]) for run in (old, new)} != {Path(params.task)}:
+                raise RewardlineError(f"Their graders differ, and not both runs are of this task, {params.task}.")
+            print("Their graders differ, so the answers of both are graded again, by today's.")
+            read = partial(regrade, task=load_task(params.task, params.prompt))
         for split in ("validation", "test"):
-            pair = paired(*(outcomes(run.evaluations / "grpo", split) for run in (new, old)))
+            pair = paired(*(read(run.evaluations / "grpo", split) for run in (new, old)))
             print(
                 console.printable(
                     f"On {pair.problems} {split} problems, {new.name} is {describe(pair)} {old.name}: {pair}."

@@ -17,9 +17,9 @@ def promote(
     ] = None,
     rollback: Annotated[bool, Option("--rollback", help="Give the alias back to the champion before.")] = False,
 ) -> None:
-    """Make an adapter the champion, if validation shows it to be better. A refusal is not an error."""
+    """Make an adapter the champion, if held-out problems show it to be better. A refusal is not an error."""
     from rewardline.config.loading import load_params
-    from rewardline.pipeline import lock, promotion
+    from rewardline.pipeline import lock, promotion, status
 
     registry = promotion.registry_of(load_params())
     if rollback and adapter:
@@ -32,7 +32,8 @@ def promote(
         )
         return
     with lock.running():
-        print(promotion.promote(registry, adapter) if adapter else promotion.promote_run(registry))
+        stale = status.out_of_date()
+        print(promotion.promote(registry, adapter, stale) if adapter else promotion.promote_run(registry, stale))
 
 
 def export(
@@ -66,14 +67,16 @@ def serve(
     if not key and not is_loopback(host):
         raise RewardlineError(f"Serving on {host} needs an API key. Set REWARDLINE_API_KEY.")
     weights = _weights(adapter)
+    from rewardline.card import Card
     from rewardline.config.loading import load_params
     from rewardline.config.schema import Runtime
     from rewardline.serving import server
     from rewardline.serving.engine import Engine
+    from rewardline.tasks.carried import task_of
 
     runtime = load_params().runtime if layout.PARAMS.exists() else Runtime()
-    with listen(host, port, "The server") as listener:
-        server.serve(Engine(weights, runtime, max_prompt_tokens, max_new_tokens, raw), adapter, listener, key)
+    with listen(host, port, "The server") as listener, task_of(weights, Card.load(weights)) as task:
+        server.serve(Engine(weights, task, runtime, max_prompt_tokens, max_new_tokens, raw), adapter, listener, key)
 
 
 def _weights(name: str) -> Path:

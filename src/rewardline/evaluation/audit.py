@@ -9,9 +9,10 @@ from typing import Literal
 
 from rewardline.config.schema import Audit
 from rewardline.errors import RewardlineError, suggest
-from rewardline.rewards.rubric import SLACK, Rubric, Score
+from rewardline.rewards.rubric import SLACK, Rubric, Score, varying
 from rewardline.tasks import numbers
 from rewardline.tasks.base import Task
+from rewardline.tasks.identity import sample_examples
 from rewardline.types import Episode, Example, Grade
 
 Encode = Callable[[list[str]], list[list[int]]]
@@ -48,6 +49,16 @@ class AuditResult:
     shares: dict[str, float] = field(default_factory=dict)
     """Each component's part in the spread of the total within an example, which is what an advantage is."""
     faults: dict[str, str] = field(default_factory=dict)
+    constant: list[str] = field(default_factory=list)
+    """Weighted components that give right and wrong probes the same, and so may teach nothing."""
+
+    def warnings(self) -> list[str]:
+        gold = self.means.get("gold", {})
+        return [
+            f"The reward {name} never varies: it gives every probe what it gives the gold solution "
+            f"({gold.get(name, 0):.3g} on average). Unless the model's own answers differ, it teaches nothing."
+            for name in self.constant
+        ]
 
     def rows(self) -> list[list[str]]:
         names = list(self.weights)
@@ -79,7 +90,7 @@ def audit(
     """Without `encode`, a token is taken to be four characters."""
     sample = random.Random(0).sample(list(examples), min(SAMPLE, len(examples)))
     sample += [example for example in examples if _with_commas(example.answer)][:4]
-    common = _best_constant([task.right_answer(example) for example in examples[:5000]])
+    common = _best_constant([task.right_answer(example) for example in sample_examples(examples, 5000)])
     probes = [_probes(task, example, sample[at - 1], common, at == 0) for at, example in enumerate(sample)]
     groups = []
     for example, texts in zip(sample, probes, strict=True):
@@ -89,7 +100,8 @@ def audit(
         }
         # The task has the last word: a guess may be right by chance, and filler may spoil a strict format.
         groups.append({n: e for n, e in episodes.items() if e.grade.correct == (KINDS[n] in ("right", "padded"))})
-    scored = rubric.score([list(group.values()) for group in groups], step)
+    played = [list(group.values()) for group in groups]
+    scored = rubric.score(played, step)
     table = [dict(zip(group, scores, strict=True)) for group, scores in zip(groups, scored, strict=True)]
 
     result = AuditResult(len(sample), rubric.weights(step))
@@ -102,6 +114,10 @@ def audit(
             }
             result.means[probe] = {name: statistics.fmean(values) for name, values in known.items() if values}
     result.shares = _shares(table, result.weights)
+    for name, varies in varying(played, scored).items():
+        # No probe calls a tool.
+        if result.weights[name] and not varies and rubric.rewards.specs[name].function != "tool_steps":
+            result.constant.append(name)
     for example, texts, row in zip(sample, probes, table, strict=True):
         for probe, fault in _faults(row, result.weights).items():
             evidence = f"\n      truth {example.answer[:60]!r}, text ending {texts[probe][-80:]!r}"
@@ -166,6 +182,9 @@ def _faults(row: dict[str, Score], weights: dict[str, float]) -> dict[str, str]:
         if score.error and (KINDS[probe] == "right" or "No result within" in score.error)
     }
     totals = {probe: score.total for probe, score in row.items() if score.total is not None}
+    worst = min(totals, key=totals.__getitem__, default="")
+    if "cut off" in totals and totals["cut off"] > totals[worst] + SLACK:
+        faults["cut off"] = f"it earns {totals['cut off']:.3g}, and the finished probe {worst!r} {totals[worst]:.3g}"
     if "gold" not in totals:
         return faults
     bad = {probe: total for probe, total in totals.items() if KINDS[probe] in ("wrong", "hollow")}

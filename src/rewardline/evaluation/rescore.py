@@ -7,6 +7,7 @@ from itertools import combinations, groupby
 from pathlib import Path
 from typing import Any
 
+from rewardline.errors import RewardlineError
 from rewardline.records import episodes
 from rewardline.rewards.rubric import SLACK, Rubric
 from rewardline.tasks.base import Task
@@ -47,6 +48,18 @@ def rescore(files: Iterable[Path], rubric: Rubric, task: Task, shown: int = 5) -
             _compare(both, result)
         result.flips = sorted(result.flips, key=lambda flip: -flip["swing"])[:shown]
     return result
+
+
+def regrade(folder: Path, split: str, task: Task) -> dict[str, bool]:
+    """Which of an evaluation's stored answers this task finds right."""
+    rows = episodes.read(folder / f"{split}.parquet")
+    if any(row["turns"] for row in rows):
+        raise RewardlineError("The grader has changed, and it took part in these conversations. Evaluate both again.")
+    return {
+        row["example_id"]: row["stop_reason"] != "length"
+        and task.judge(episodes.example_of(row), row["completion"]).correct
+        for row in rows
+    }
 
 
 def _compare(rows: list[dict[str, Any]], result: Rescored) -> None:

@@ -9,12 +9,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from rewardline import layout, sources
+from rewardline import layout, privacy, sources
 from rewardline.config.loading import flatten, load_params
 from rewardline.config.schema import Params
+from rewardline.digests import model_digest
 from rewardline.errors import RewardlineError
 from rewardline.evaluation.audit import check_allowed
 from rewardline.rewards.rubric import Rewards
+from rewardline.stages import inputs
 from rewardline.stages.context import source_digest
 from rewardline.storage import content_digest, read_if_present, read_record, write_record
 from rewardline.tasks import hub
@@ -28,7 +30,9 @@ RUN = "run"
 
 
 def configure() -> None:
-    for stage, record in resolve(load_params()).items():
+    params = load_params()
+    privacy.refuse_secrets(params.model_dump(mode="json"))
+    for stage, record in resolve(params).items():
         write_record(layout.settings_file(stage), record)
 
 
@@ -39,8 +43,8 @@ def resolve(params: Params) -> dict[str, dict[str, Any]]:
     values = params.model_dump(mode="json")
     model_files = _pin_model(params, values["model"], last, revisions)
     source_files = _pin_data(params, values["data"], last, revisions)
-    task_code = sources.snapshot([params.task] if ":" in params.task else [])
-    code = task_code | sources.snapshot(name for name in params.turns.tools if ":" in name)
+    task_code = sources.concealed(sources.snapshot([params.task] if ":" in params.task else []))
+    code = task_code | sources.concealed(sources.snapshot(name for name in params.turns.tools if ":" in name))
 
     def pick(section: str, *names: str) -> dict[str, Any]:
         return {section: {name: values[section][name] for name in names}}
@@ -103,6 +107,8 @@ def resolve(params: Params) -> dict[str, dict[str, Any]]:
             record["code"] = code_digest(stage)
         if "model" in record["settings"]:
             record |= {"model_files": model_files, "libraries": _libraries()}
+        if user_code := inputs.code_of(record):
+            record |= {"packages": inputs.packages(user_code), "inputs": inputs.digests(stage, user_code)}
     logged = flatten(values) | {
         "model.revision": values["model"]["revision"] or model_files,
         "data.revision": values["data"]["revision"] or source_files,
@@ -110,8 +116,10 @@ def resolve(params: Params) -> dict[str, dict[str, Any]]:
         "digest.rewards": stages["grpo"]["rewards_digest"],
         **{f"version.{name}": version for name, version in _libraries().items()},
     }
-    # The rewards are left out of the key, since a run that was steered is resumed under its latest ones.
-    key = digest({stage: record | {"rewards": None, "rewards_digest": None} for stage, record in stages.items()})
+    # Left out of the key: the rewards, since a run that was steered is resumed under its latest ones, and the inputs,
+    # which a run learns as it goes.
+    left_out = dict.fromkeys(("rewards", "rewards_digest", "packages", "inputs"))
+    key = digest({stage: record | left_out for stage, record in stages.items()})
     operational = whole("runtime", "tracking", "audit", "scoring")
     return stages | {RUN: {"settings": operational, "params": logged, "revisions": revisions, "key": key}}
 
@@ -137,6 +145,7 @@ def _rewards(params: Params) -> dict[str, Any]:
         raise RewardlineError(f"grpo.replay: {path} is not a run's reward_versions.json.")
     if path.resolve().is_relative_to(layout.RECORDS.resolve()):
         raise RewardlineError(f"grpo.replay: copy {path} out of {layout.RECORDS}/ first; GRPO replaces that folder.")
+    versions = [version | {"code": sources.concealed(version["code"])} for version in versions]
     last = Rewards.from_record(versions[-1])
     return {"rewards": last.record(), "rewards_digest": last.digest, "replay": {"versions": versions, "refused": []}}
 
@@ -158,13 +167,7 @@ def _pin_model(params: Params, values: dict[str, Any], last: dict[str, str], pin
         raise RewardlineError(f"model.name: {folder} is not a folder with a model's config.json.")
     if params.model.revision:
         raise RewardlineError("model.revision has no effect on a folder.")
-    files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
-    # Reading gigabytes on every run would be slow, so the digest is kept until a file is touched.
-    stamp = digest([(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files])
-    known = read_if_present(memo := layout.state("model-digest.json"))
-    if stamp not in known:
-        write_record(memo, known := {stamp: digest([(file.name, content_digest(file)) for file in files])})
-    return known[stamp]
+    return model_digest(folder)
 
 
 def _pin_data(params: Params, values: dict[str, Any], last: dict[str, str], pinned: dict[str, str]) -> str | None:

@@ -15,17 +15,17 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import ConcurrencyLimitConfig
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import EntrypointType
+from prefect.runtime import deployment
 from prefect.states import Completed
 from pydantic import JsonValue, ValidationError
 from tabulate import tabulate
 
-from rewardline import console, layout, processes
+from rewardline import console, layout, privacy, processes
 from rewardline.config.loading import load_params, with_settings
 from rewardline.errors import RewardlineError, UnreachableError
 from rewardline.pipeline import graph, lock, promotion, stage, summary
 from rewardline.records.progress import duration
 from rewardline.storage import read_if_present, write_text
-from rewardline.tracking import store
 from rewardline.tracking.journal import FAILED, KILLED
 from rewardline.types import digest
 
@@ -58,9 +58,16 @@ def pipeline(
                 run_stage.with_options(name=name)(name)
             if not layout.VERDICT.exists():
                 return
-            lines = summary.verdict_lines()
-            if promote:
-                lines.append(promote_adapter(registry))
+            _commit_settings()
+            lines, unjudged = summary.verdict_lines(), None
+            try:
+                lines += [promote_adapter(registry)] if promote else []
+            except RewardlineError as error:
+                # Whoever started a run by hand reads that MLflow is down. Nobody reads a scheduled run that succeeds.
+                if isinstance(error, UnreachableError) and deployment.id is None:
+                    lines.append(f"Promotion waits for the next run or `rewardline promote`. {error}")
+                else:
+                    unjudged = type(error)(f"The promotion could not be judged. {console.explain(error)}")
             if push:
                 push_outputs()
             header, *rows = summary.arm_rows()
@@ -68,6 +75,8 @@ def pipeline(
             create_markdown_artifact(markdown, key="verdict", description=lines[0])
             closing = [*summary.places(), f"Took {duration(time.monotonic() - started)}."]
             _say("\n".join(["", console.table([header, *rows]), "", *lines, "", *closing]))
+            if unjudged:
+                raise unjudged
 
 
 def deployment_options(workspace: Path, cron: str | None, timezone: str) -> dict[str, Any]:
@@ -131,10 +140,8 @@ def run_stage(name: str) -> Any:
 def promote_adapter(registry: Any) -> str:
     try:
         return promotion.promote_run(registry)
-    except UnreachableError as error:
-        return f"Promotion waits for the next run or `rewardline promote`. {error}"
     except RewardlineError as error:
-        return f"Not promoted. {error}"
+        raise type(error)(console.explain(error)) from None  # Prefect keeps the message
 
 
 @task(name="push", cache_policy=NO_CACHE, retries=len(RETRY_SECONDS), retry_delay_seconds=RETRY_SECONDS)
@@ -143,10 +150,20 @@ def push_outputs() -> None:
         if (count := graph.push()) is not None:
             _say(f"push: {count} files")
     except RewardlineError as error:
-        raise RewardlineError(store.redact(str(error))) from None
+        raise RewardlineError(privacy.redact(str(error))) from None
+
+
+def _commit_settings() -> None:
+    """A stage may add to its settings file. Without this, `dvc push` would send the file as `configure` left it."""
+    with graph.repository() as repo, repo.lock:
+        configure = repo.stage.get_target("configure")
+        if configure.changed_outs():
+            configure.save_outs()
+            configure.commit()
+            configure.dump(update_pipeline=False)
 
 
 def _say(text: str) -> None:
     """To the terminal, and to the run's log in Prefect."""
-    print(text := console.printable(store.redact(text)), flush=True)
+    print(text := console.printable(privacy.redact(text)), flush=True)
     get_run_logger().log(logging.INFO, "%s", text)

@@ -1,51 +1,57 @@
-"""Registering adapters, and moving the `champion` alias only for one that is shown to be better.
+"""Registering adapters, and moving the `champion` alias only for one that is shown to be better."""
 
-As a program, it has one adapter answer the validation problems.
-"""
-
-import sys
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from rewardline import console, layout, processes
+from rewardline import layout
 from rewardline.card import Card, weights_digest
 from rewardline.config.schema import Params
+from rewardline.digests import model_digest
 from rewardline.errors import RewardlineError
-from rewardline.evaluation.verdict import NAMES, best_on_validation, gate
+from rewardline.evaluation.verdict import best_on_validation
+from rewardline.pipeline import judging
 from rewardline.pipeline.summary import mlflow_run_id
 from rewardline.records import evaluations
+from rewardline.records.examples import splits_digest
 from rewardline.stages import evaluate
-from rewardline.stages.context import Context
-from rewardline.storage import content_digest, read_record
+from rewardline.storage import read_record
+from rewardline.tasks import carried
 from rewardline.tracking.registry import Registry
 
 
 def registry_of(params: Params) -> Registry:
-    return Registry(params.tracking.experiment, params.registered_model)
+    return Registry(params.tracking.experiment, params.registered_model, params.tracking.registered_model is None)
 
 
-def promote_run(registry: Registry) -> str:
-    """Register the workspace's adapters, and offer the one that did better on validation."""
+def promote_run(registry: Registry, stale: frozenset[str] = frozenset()) -> str:
+    """Register the workspace's adapters, and offer the one that did better on validation.
+
+    `stale` are the stages that are out of date.
+    """
     summaries = evaluations.summaries()
     if "grpo" not in summaries:
         raise RewardlineError("There is no evaluated adapter here yet. Run `rewardline run` first.")
+    arms = _current_arms(stale, [arm for arm in summaries if arm != "champion"])
     versions: dict[str, str] = {}
     for arm in (arm for arm in layout.TRAINED if arm in summaries):
         start = Card.load(layout.ADAPTERS / arm).origin.get("start")
         lineage = {"parent_version": versions[start]} if start in versions else {}
         versions[arm] = _register(registry, layout.ADAPTERS / arm, lineage)
-    arm = best_on_validation(summaries, layout.TRAINED)
-    if registry.was_rolled_back(versions[arm]) and registry.champion() != versions[arm]:
-        return f"Not promoted: it was rolled back before. `rewardline promote {versions[arm]}` offers it again."
-    return _offer(registry, versions[arm], layout.ADAPTERS / arm)
+    version = versions[best_on_validation(summaries, layout.TRAINED)]
+    if registry.was_rolled_back(version) and registry.champion() != version:
+        return f"Not promoted: it was rolled back before. `rewardline promote {version}` offers it again."
+    return _offer(registry, version, arms)
 
 
-def promote(registry: Registry, candidate: str) -> str:
+def promote(registry: Registry, candidate: str, stale: frozenset[str]) -> str:
     """Offer a registered version, or an adapter's folder."""
+    few_shot = ["few_shot"] if "few_shot" in evaluations.summaries() else []
+    arms = _current_arms(stale, ["direct", "cot", *few_shot])
     if candidate.isdigit():
-        return _offer(registry, candidate, registry.fetch(candidate))
-    folder = find_weights(candidate, registry)
-    return _offer(registry, _register(registry, folder, {}), folder)
+        return _offer(registry, str(int(candidate)), arms)
+    return _offer(registry, _register(registry, find_weights(candidate, registry), {}), arms)
 
 
 def find_weights(name: str, registry: Registry | None) -> Path:
@@ -61,60 +67,56 @@ def find_weights(name: str, registry: Registry | None) -> Path:
     return folder
 
 
+def _current_arms(stale: frozenset[str], needed: list[str]) -> list[str]:
+    current = [arm for arm in evaluations.summaries() if stale.isdisjoint(["download", "format", f"evaluate@{arm}"])]
+    if missing := [arm for arm in needed if arm not in current]:
+        raise RewardlineError(f"The evaluation of {', '.join(missing)} is out of date. Run `rewardline run` first.")
+    judging.check_grader()
+    return current
+
+
 def _register(registry: Registry, folder: Path, lineage: dict[str, Any]) -> str:
     """The run's facts are added only to an adapter that this run evaluated."""
     digest, run_id = weights_digest(folder), None
+    if known := registry.version_of(digest):
+        return known
     for summary in evaluations.summaries().values():
         if summary["weights"] == digest and folder.parent == layout.ADAPTERS:
             params, run_id = read_record(layout.settings_file("run"))["params"], mlflow_run_id()
             lineage |= {name: params[name] for name in ("data.source", "data.revision", "digest.code")}
-            lineage |= {"digest.data": content_digest(layout.SPLITS)}
+            lineage |= {"digest.data": splits_digest()}
             lineage |= {name: summary["figures"][name] for name in ("accuracy", "validation_accuracy")}
-    return registry.register(folder, run_id, lineage)
+    with tempfile.TemporaryDirectory(dir=layout.state()) as scratch:
+        # An adapter made by the Python API keeps its checkpoints and rollouts in `records`.
+        copy = shutil.copytree(folder, Path(scratch, "adapter"), ignore=shutil.ignore_patterns("records", ".*"))
+        _complete(copy)
+        return registry.register(copy, run_id, lineage)
 
 
-def _offer(registry: Registry, version: str, folder: Path) -> str:
+def _complete(folder: Path) -> None:
+    """Add what the version needs to keep its meaning, where the folder does not hold it yet."""
+    card = Card.load_usable(folder)
+    records = [read_record(layout.settings_file(stage)) for stage in ("evaluate@grpo", judging.STAGE)]
+    evaluate.check_same_task(card, records[0]["settings"]["task"], "The candidate")
+    base = Path(layout.locate(card.model.name))
+    if card.base_digest is None and base.is_dir():
+        card.model_copy(update={"base_digest": model_digest(base)}).save(folder)
+    if not (folder / carried.FILE).exists():
+        code = {path: source for record in records for path, source in record["user_code"].items()}
+        carried.carry(card, code, {path for record in records for path in record.get("inputs", ())}).save(folder)
+
+
+def _offer(registry: Registry, version: str, current_arms: list[str]) -> str:
+    folder = registry.fetch(version)
     label = f"version {version} of {registry.name} ({Card.load(folder).origin.get('stage', 'adapter')})"
     champion = registry.champion()
     if champion == version:
         return f"The champion is already {label}."
-    basis = evaluate.basis(Context.load("evaluate@grpo"))
-    if champion:
-        rival, name = _validation(registry.fetch(champion), basis), f"the champion, version {champion}"
-    else:
-        current = {arm: summary for arm, summary in evaluations.summaries().items() if summary["basis"] == basis}
-        if not {"direct", "cot"} <= current.keys():
-            raise RewardlineError("The baselines are out of date. Run `rewardline run` first.")
-        arm = best_on_validation(current, layout.BASELINES)
-        rival, name = evaluations.outcomes(layout.EVALUATIONS / arm, "validation"), NAMES[arm]
-    decision = gate(_validation(folder, basis), rival, name)
+    decision = judging.decide(folder, registry.fetch(champion) if champion else None, current_arms)
     if registry.champion() != champion:
-        return f"Not promoted: the champion changed while {label} was being judged. Promote it again."
+        raise RewardlineError(f"The champion changed while {label} was being judged. Promote it again.")
     message = f"{'Promoted' if decision.promote else 'Not promoted'}: {label}; {decision.reason}."
     registry.note_decision(version, message)
     if decision.promote:
         registry.crown(version)
     return message
-
-
-def _validation(weights: Path, basis: str) -> dict[str, bool]:
-    """An adapter's outcomes on today's validation problems. It answers them only if it has not already."""
-    digest = weights_digest(weights)
-    for arm, summary in evaluations.summaries().items():
-        if (summary["weights"], summary["basis"]) == (digest, basis):
-            return evaluations.outcomes(layout.EVALUATIONS / arm, "validation")
-    folder = layout.state("validations", f"{digest}-{basis}")
-    if not (folder / evaluations.SUMMARY).exists():
-        child = processes.start_module("rewardline.pipeline.promotion", str(weights), str(folder))
-        try:
-            if child.wait():
-                raise RewardlineError(f"{weights} could not be evaluated, so the champion stays as it is.")
-        finally:
-            processes.stop(child)
-    return evaluations.outcomes(folder, "validation")
-
-
-if __name__ == "__main__":
-    processes.tether()
-    with console.reporting():
-        evaluate.evaluate(Context.load("evaluate@grpo"), "the adapter", Path(sys.argv[1]), [], Path(sys.argv[2]))

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ from typing import Any
 from rewardline import console, interrupt, layout, processes
 from rewardline.errors import RewardlineError, UnreachableError, suggest
 from rewardline.pipeline import configure, last_good, lock
-from rewardline.records import work
+from rewardline.records import history, work
 from rewardline.records.progress import Progress
+from rewardline.stages import inputs
 from rewardline.stages.context import Context
 from rewardline.storage import write_record
 from rewardline.tracking import sync
@@ -40,9 +42,10 @@ def run_stage(name: str) -> None:
         try:
             if name == "configure":
                 last_good.keep()
+                history.keep()
                 configure.configure()
             elif name == "track":
-                _track()
+                _track(owner)
             else:
                 _run(name, owner)
         except Exception as error:
@@ -58,7 +61,8 @@ def execute(context: Context, journal: Journal | None) -> None:
     if journal:
         Progress.file = layout.state("progress.json")
         context.announce = lambda folder: journal.update(live=journal.read()["live"] | {context.name: folder.name})
-    _module(context.name).run(context)
+    with inputs.recording(context.name, context.record, int(os.environ.get("RANK", 0))):
+        _module(context.name).run(context)
 
 
 def close_running(status: str, error: str | None = None) -> None:
@@ -91,9 +95,10 @@ def _run(name: str, owner: dict[str, Any]) -> None:
 
 @contextmanager
 def _journalled(name: str, owner: dict[str, Any]) -> Iterator[Journal]:
-    journal = Journal.open()
+    declared = {name: inputs.declared(name)} if name in layout.TRAINED else {}
+    journal = Journal.open(owner, declared)
     before = journal.read()
-    journal.update(status=RUNNING, stage=name, owner=owner, error=None)
+    journal.update(status=RUNNING, stage=name, owner=owner, error=None, declared=before.get("declared", {}) | declared)
     if before["status"] != RUNNING or before.get("owner") != owner:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         follower = {"DVC_ROOT": str(layout.home())}
@@ -114,8 +119,12 @@ def _journalled(name: str, owner: dict[str, Any]) -> Iterator[Journal]:
         raise
 
 
-def _track() -> None:
-    if any(journal.read()["status"] == RUNNING for journal in Journal.all()) or not Journal.of_results():
-        Journal.open().finish()
+def _track(owner: dict[str, Any]) -> None:
+    ran = any(
+        record["status"] == RUNNING and record.get("owner") == owner for record in map(Journal.read, Journal.all())
+    )
+    if ran or not Journal.of_results():
+        Journal.open(owner).finish()
     work.deliver()
-    sync.sync_pending()
+    close_running(KILLED)  # no other run can be alive beside this one
+    Journal.note_whole_run()

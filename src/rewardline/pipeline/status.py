@@ -1,6 +1,7 @@
 """What is running in a workspace, or what would run and why."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ from rewardline.config.loading import flatten, load_params
 from rewardline.pipeline import configure, graph, lock
 from rewardline.records.progress import duration
 from rewardline.storage import read_if_present
-from rewardline.tracking.journal import FINISHED, RUNNING, Journal
+from rewardline.tracking.journal import RUNNING, Journal
 
 _REASONS = {
     "code": "Rewardline's code changed",
     "user_code": "your code changed",
+    "packages": "a package that your code imports changed",
     "rewards_digest": "the rewards changed",
     "steered": "its last run was steered",
     "replay": "the replayed record changed",
@@ -27,7 +29,8 @@ _REASONS = {
 
 def status() -> list[str]:
     journals = Journal.all()
-    last = max((journal.read() for journal in journals), key=lambda record: record["updated"], default={})
+    unfinished = Journal.unfinished()
+    last = unfinished.read() if unfinished else {}
     if owner := lock.holder():
         lines = [f"Running: {lock.describe(owner)}"]
         if last.get("status") == RUNNING:
@@ -37,7 +40,7 @@ def status() -> list[str]:
             lines.append(f"Step: {progress['done']} of {progress['total']} ({progress['name']}), about {left} left")
         return lines
     lines = ["Idle."]
-    if last and last["status"] != FINISHED:
+    if last:
         ending = f"failed: {last['error']}" if last.get("error") else "was stopped."
         lines.append(f"The last run, in {last.get('stage')}, {ending}")
     if pending := sum(journal.is_pending for journal in journals):
@@ -45,15 +48,23 @@ def status() -> list[str]:
     return lines + (_plan() or ["Everything is up to date."])
 
 
+def out_of_date() -> frozenset[str]:
+    """The stages that would run as things stand, apart from those that only wait for another."""
+    return frozenset(name for name, reasons in _reasons(graph.stages()).items() if reasons)
+
+
+def _reasons(stages: Collection[str]) -> dict[str, list[str]]:
+    resolved, changes, reasons = configure.resolve(load_params()), graph.changes(*stages), {}
+    for name in (name for name in stages if name not in ("configure", "track")):
+        edits = _setting_changes(name, resolved[name]) if name in resolved else []
+        reasons[name] = edits or _file_changes(changes.get(name, []))
+    return reasons
+
+
 def _plan() -> list[str]:
-    resolved, needs = configure.resolve(load_params()), graph.stages()
-    changes, stale, lines = graph.changes(*needs), set(), []
-    for name, inputs in needs.items():
-        if name in ("configure", "track"):
-            continue
-        reasons = _setting_changes(name, resolved[name]) if name in resolved else []
-        reasons = reasons or _file_changes(changes.get(name, []))
-        waits_for = [other for other in inputs if other in stale]
+    needs, stale, lines = graph.stages(), set(), []
+    for name, reasons in _reasons(needs).items():
+        waits_for = [other for other in needs[name] if other in stale]
         if reasons or waits_for:
             stale.add(name)
             after = f"reruns if the outputs of {', '.join(waits_for)} change"
@@ -71,6 +82,9 @@ def _setting_changes(stage: str, new: dict[str, Any]) -> list[str]:
         for key in after
         if before.get(key, after[key]) != after[key]
     ]
+    was, now = old.get("inputs", {}), new.get("inputs", {})
+    if was != now:
+        edited += [f"{path} changed" for path in was | now if was.get(path, "") != now.get(path, "")][:3]
     return edited + [reason for key, reason in _REASONS.items() if old.get(key) != new.get(key)]
 
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rewardline.types import Example
+from rewardline import layout
+from rewardline.storage import content_digest
+from rewardline.types import Example, digest
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -28,3 +30,7 @@ def write_examples(path: Path, examples: Iterable[Example]) -> None:
 
 def read_examples(path: Path) -> list[Example]:
     return [Example(**row) for row in read_rows(path)]
+
+
+def splits_digest() -> str:
+    return digest([content_digest(path) for path in sorted(layout.SPLITS.glob("*.jsonl"))])

@@ -10,6 +10,8 @@ from rewardline.storage import FORMAT, checked, write_text
 
 TRAINING = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
+MACHINE = "machine.json"
+"""Beside the curves: the device, precision and path that made them."""
 CURVES = {
     "sft": ("sft", TRAINING),
     "grpo": ("grpo", TRAINING),

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from rewardline import layout
+from rewardline import layout, opened
 from rewardline.storage import read_if_present, write_record
 
 STATUS = "status.json"
@@ -20,6 +20,11 @@ def folders(stage: str, pattern: str = "*") -> list[Path]:
 def status(folder: Path) -> str:
     """`running`, `done` once its stage has written its outputs, and `delivered` once a whole run has used them."""
     return read_if_present(folder / STATUS).get("status", "")
+
+
+def inputs_hold(folder: Path) -> bool:
+    """Whether the files that users' code read for this folder are still as they were."""
+    return not opened.changed(folder / opened.LOG)
 
 
 def mark(folder: Path, new_status: str) -> None:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rewardline import privacy
 from rewardline.config.schema import Scoring
 from rewardline.errors import RewardlineError
 from rewardline.rewards.rubric import Rewards, Rubric, Score
 from rewardline.storage import read_if_present, write_record
-from rewardline.types import Episode
+from rewardline.types import Episode, digest
 
 FILE = "reward_versions.json"
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class LiveRubric:
         except (RewardlineError, OSError) as error:
             if candidate:
                 candidate.close()
-            self._refuse(offer or str(error), str(error), step)
+            self._refuse(offer or digest(str(error)), privacy.redact(str(error)), step)
             return scores
         self.last_offer = offer
         self.history["versions"].append(_version(rewards, step))
@@ -94,7 +95,7 @@ class LiveRubric:
     def _refuse(self, offer: str, reason: str, step: int) -> None:
         if offer != self.last_offer:
             self.last_offer = offer
-            self.history["refused"].append({"step": step, "digest": offer[:16], "reason": reason})
+            self.history["refused"].append({"step": step, "digest": offer, "reason": reason})
             write_record(self.path, self.history)
             log.warning("The reward edit is refused at step %d; version %d stays. %s", step, self.number, reason)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
-from rewardline import sources
+from rewardline import privacy, sources
 from rewardline.config.loading import validate_rewards
 from rewardline.config.rewards import RewardSpec
 from rewardline.config.schema import Params, Scoring, Turns
@@ -51,11 +51,12 @@ class Rewards:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        return cls({name: RewardSpec.model_validate(spec) for name, spec in record["rewards"].items()}, record["code"])
+        specs = {name: RewardSpec.model_validate(spec) for name, spec in record["rewards"].items()}
+        return cls(specs, sources.revealed(record["code"]))
 
     def record(self) -> dict[str, Any]:
         specs = {name: spec.model_dump(mode="json", exclude_defaults=True) for name, spec in self.specs.items()}
-        return {"rewards": specs, "code": self.code}
+        return {"rewards": specs, "code": sources.concealed(self.code)}
 
     @property
     def digest(self) -> str:
@@ -95,7 +96,7 @@ class Rubric:
         return {name: spec.weight_at(step) for name, spec in self.rewards.specs.items()}
 
     def score(self, groups: Sequence[Sequence[Episode]], step: int = 1) -> list[list[Score]]:
-        """The episodes of a group share an example. One that was cut off earns nothing from any reward."""
+        """The episodes of a group share an example. One that was cut off never outranks one that finished."""
         scores = [[Score() for _ in group] for group in groups]
         jobs = []
         for group, group_scores in zip(groups, scores, strict=True):
@@ -119,7 +120,8 @@ class Rubric:
                 threads.shutdown(wait=False, cancel_futures=True)
         weights = self.weights(step)
         for score in (score for group_scores in scores for score in group_scores if not score.error):
-            score.total = sum(weights[name] * score.components[name] for name in weights)
+            score.total = _total(score.components, weights)
+        _charge_cut_offs(groups, scores, weights)
         return scores
 
     def close(self) -> None:
@@ -142,10 +144,52 @@ class Rubric:
         for (_, score), value in zip(batch, result.value or [result.error] * len(batch), strict=True):
             score.log += result.printed
             if isinstance(value, str):
-                score.error += f"{name}: {value}\n"
+                score.error += f"{name}: {privacy.redact(value)}\n"
             else:
                 score.components[name] = value[0]
                 score.extras |= {f"{name}/{key}": number for key, number in value[1].items()}
+
+
+def varying(groups: Sequence[Sequence[Episode]], scores: Sequence[Sequence[Score]]) -> dict[str, bool]:
+    """Whether each component told two finished rollouts of some group apart. Empty if no group had two."""
+    varies: dict[str, bool] = {}
+    for group, group_scores in zip(groups, scores, strict=True):
+        finished = _finished(group, group_scores)
+        for name in finished[0].components if len(finished) > 1 else ():
+            values = [score.components[name] for score in finished]
+            varies[name] = varies.get(name, False) or max(values) - min(values) > SLACK
+    return varies
+
+
+def _total(components: dict[str, float], weights: dict[str, float]) -> float:
+    return sum(weight * components[name] for name, weight in weights.items())
+
+
+def _finished(group: Sequence[Episode], scores: Sequence[Score]) -> list[Score]:
+    return [score for episode, score in zip(group, scores, strict=True) if not episode.truncated and not score.error]
+
+
+def _charge_cut_offs(groups: Sequence[Sequence[Episode]], scores: list[list[Score]], weights: dict[str, float]) -> None:
+    """Where rewards go below zero, earning nothing would be a way to win.
+
+    So a rollout that was cut off also pays the penalties of the worst finished one: of its group, or if none of
+    those finished, of the batch.
+    """
+    finished = [_finished(group, group_scores) for group, group_scores in zip(groups, scores, strict=True)]
+    worst = [min(some, key=_total_of, default=None) for some in finished]
+    worst_of_all = min(filter(None, worst), key=_total_of, default=None)
+    for group, group_scores, own_worst in zip(groups, scores, worst, strict=True):
+        floor = own_worst or worst_of_all
+        if floor is None or _total_of(floor) >= 0:
+            continue
+        for episode, score in zip(group, group_scores, strict=True):
+            if episode.truncated:
+                score.components = {name: min(0.0, value) for name, value in floor.components.items()}
+                score.total = _total(score.components, weights)
+
+
+def _total_of(score: Score) -> float:
+    return score.total or 0.0
 
 
 def _itself(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Literal
 
+from rewardline import privacy
 from rewardline.errors import RewardlineError
 from rewardline.types import Episode
 
@@ -102,7 +103,7 @@ def serve(load: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
             }
         )
         if isinstance(results, str | dict) or not hasattr(results, "__len__") or len(results) != len(rollouts):
-            return [f"It returned {repr(results)[:80]} for {len(rollouts)} completions."] * len(rollouts)
+            return [f"It returned {_brief(results)} for {len(rollouts)} completions."] * len(rollouts)
         return [_value(result if isinstance(result, dict) else logged | {"score": result}) for result in results]
 
     return score
@@ -112,8 +113,13 @@ def _value(result: Any) -> Value:
     fields = result if isinstance(result, dict) else {"score": result}
     numbers = {str(name): float(value) for name, value in fields.items() if _is_number(value)}
     if "score" not in numbers:
-        return f"It returned {repr(fields.get('score', result))[:80]}, which is not a finite number."
+        return f"It returned {_brief(fields.get('score', result))}, which is not a finite number."
     return numbers.pop("score"), numbers
+
+
+def _brief(value: Any) -> str:
+    """Redacted first, since part of a secret would no longer be recognised."""
+    return privacy.redact(repr(value)[:10_000])[:80]
 
 
 def _is_number(value: Any) -> bool:

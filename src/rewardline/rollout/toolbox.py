@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, validate_call
 
-from rewardline import sources
+from rewardline import privacy, sources
 from rewardline.config.schema import Turns
 from rewardline.errors import RewardlineError
 from rewardline.rollout.tools import Gsm8kTool, calculator
@@ -170,9 +170,10 @@ class Toolbox:
             reply, reward = opened[name].call(arguments)
             if len(reply) > self.turns.max_reply_chars:
                 raise ToolError("oversized", f"the reply is longer than {self.turns.max_reply_chars} characters")
+            reply = reply if self.is_trusted else privacy.without_secrets(reply)
             return Call(name, _encodable(written), _encodable(reply), "ok", reward)
         except ToolError as error:
-            message = _encodable(f"Error: {error}"[: min(MOST_ERROR_CHARS, self.turns.max_reply_chars)])
+            message = _encodable(privacy.redact(f"Error: {error}")[: min(MOST_ERROR_CHARS, self.turns.max_reply_chars)])
             return Call(_encodable((name or "")[:100]), _encodable(written), message, error.outcome)  # type: ignore[arg-type]
 
     def close(self) -> None:

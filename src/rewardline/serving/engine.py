@@ -18,7 +18,8 @@ from rewardline.rollout.dialogue import Dialogue
 from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.sampling.base import Continuation, Demand
-from rewardline.tasks.registry import load_task
+from rewardline.tasks.base import Task
+from rewardline.tasks.carried import Carried
 from rewardline.types import Example, Message
 
 ROWS = 64
@@ -40,10 +41,13 @@ class Choice:
 
 
 class Engine:
-    def __init__(self, weights: Path, runtime: Runtime, prompt_tokens: int, new_tokens: int, raw: bool = False) -> None:
-        card = Card.load(weights)
-        self.task, self.raw = load_task(card.task, card.prompt), raw
-        self.toolbox = Toolbox(card.turns.model_copy(update={"interaction": False}), self.task, truthful=False)
+    def __init__(
+        self, weights: Path, task: Task, runtime: Runtime, prompt_tokens: int, new_tokens: int, raw: bool = False
+    ) -> None:
+        card = Card.load_usable(weights)
+        self.task, self.raw = task, raw
+        turns = card.turns.model_copy(update={"interaction": False})
+        self.toolbox = Toolbox(turns, task, Carried.load(weights).code, truthful=False)
         self.chat = Chat(card.model, self.toolbox.schemas)
         new_tokens = min(new_tokens, self.chat.context // 2)
         self.demand = Demand(ROWS, 1, min(prompt_tokens, self.chat.context - new_tokens), new_tokens)

@@ -1,6 +1,7 @@
 """A merged model that needs only transformers."""
 
 import json
+import shutil
 from pathlib import Path
 
 from peft import PeftModel
@@ -10,12 +11,11 @@ from rewardline.card import Card
 from rewardline.config.schema import Runtime
 from rewardline.policy.chat import Chat
 from rewardline.policy.model import load_policy
+from rewardline.records import exposure
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.storage import write_record
-from rewardline.tasks.registry import load_task
-from rewardline.types import Example
+from rewardline.tasks import carried
 
-QUESTION = "{question}"
 MODEL_CARD = """---
 library_name: transformers
 base_model: {base}
@@ -44,24 +44,21 @@ print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_toke
 """
 
 
-class _Placeholders(dict[str, str]):
-    """Stands in for the columns that a user's task puts in its prompt."""
-
-    def __missing__(self, name: str) -> str:
-        return f"{{{name}}}"
-
-
 def export(weights: Path, output: Path) -> None:
-    card = Card.load(weights)
-    task = load_task(card.task, card.prompt)
-    chat = Chat(card.model, Toolbox(card.turns, task, truthful=False).schemas)
-    messages = task.messages(Example(QUESTION, "", columns=_Placeholders()))
+    card = Card.load_usable(weights)
+    with carried.task_of(weights, card) as task:
+        tools = Toolbox(card.turns, task, carried.Carried.load(weights).code, truthful=False).schemas
+        messages = task.messages(carried.placeholder())
+    chat = Chat(card.model, tools)
     policy = load_policy(card.model, chat, Runtime(device="cpu", precision="fp32", fast=False), weights)
     if isinstance(policy.model, PeftModel):
         policy.model = policy.model.merge_and_unload(safe_merge=True)
     stop_ids = sorted(chat.stop_ids)
     policy.model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])
     policy.save(output, card)
+    for name in (carried.FILE, exposure.FILE):
+        if (weights / name).exists():
+            shutil.copyfile(weights / name, output / name)
     write_record(output / "prompt.json", {"text": chat.render(messages), "messages": messages, "tools": chat.tools})
     versions = len(card.origin.get("reward_versions", []))
     text = MODEL_CARD.format(

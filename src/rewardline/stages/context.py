@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from rewardline import layout
+from rewardline import layout, opened
 from rewardline.card import Card
 from rewardline.config.schema import Params
 from rewardline.errors import RewardlineError
@@ -52,7 +52,13 @@ class Context:
 
     def card(self, **origin: Any) -> Card:
         params = self.params
-        return Card(model=params.model, task=params.task, prompt=params.prompt, turns=params.turns, origin=origin)
+        asking: dict[str, Any] = {name: getattr(params, name) for name in ("model", "task", "prompt", "turns")}
+        return Card(**asking, base_digest=self.record["model_files"], origin=origin)
+
+    def enter(self, folder: Path) -> None:
+        """Make this the folder that the stage's checkpoints and curves grow in."""
+        opened.move_to(folder)
+        self.announce(folder)
 
     def leave_untrained(self) -> None:
         """The outputs of a training stage that is off; DVC needs them to exist."""

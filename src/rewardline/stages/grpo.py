@@ -14,12 +14,13 @@ from rewardline.engine import ranks
 from rewardline.errors import RewardlineError
 from rewardline.policy.chat import Chat
 from rewardline.policy.model import Policy, load_policy
-from rewardline.records import work
+from rewardline.records import exposure, work
 from rewardline.records.examples import read_examples
 from rewardline.rewards import live
 from rewardline.rewards.rubric import Rewards
 from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
+from rewardline.stages import inputs
 from rewardline.stages.context import Context
 from rewardline.storage import content_digest, read_if_present, write_record
 from rewardline.training import checkpoints
@@ -42,7 +43,7 @@ def run(context: Context) -> None:
             raise RewardlineError(f"{setting} has no effect: the data has no worked solutions, so there is no SFT.")
         uses_sft = False
     folder = ranks.on_first(lambda: _work_folder(context, rewards, uses_sft))
-    context.announce(folder)
+    context.enter(folder)
     replay, train, validation = context.record.get("replay"), read_examples(TRAIN), read_examples(VALIDATION)
     with closing(Toolbox(params.turns, task, context.user_code)) as toolbox:
         chat = Chat(params.model, toolbox.schemas)
@@ -60,6 +61,8 @@ def run(context: Context) -> None:
             job = GrpoJob(params, policy, task, toolbox, train, validation, rubric, card, folder)
             GrpoRun(job).run(layout.ADAPTERS / context.name)
     if ranks.index() == 0:
+        start = SFT if origin["start"] == "sft" else Path(layout.locate(params.model.name))
+        exposure.record(layout.ADAPTERS / context.name, start, train, validation)
         work.publish(folder, layout.RECORDS / context.name)
         versions = read_if_present(folder / live.FILE)["versions"]
         if len(versions) > 1 and not replay:
@@ -91,15 +94,17 @@ def _work_folder(context: Context, rewards: Rewards, uses_sft: bool) -> Path:
     # Left out: what only decides when to stop, and the rewards, which a run's own history is compared with.
     del record["rewards"], record["rewards_digest"], record["settings"]["sft"], record["settings"]["grpo"]["guards"]
     del record["settings"]["scoring"]["max_failed_share"]
+    record.pop("inputs", None)  # each folder's own log has those
     if settings.schedule == "constant":
         del record["settings"]["grpo"]["max_steps"]
-    key = digest([record, *map(content_digest, (TRAIN, VALIDATION)), uses_sft and content_digest(SFT)])
+    files = [*map(content_digest, (TRAIN, VALIDATION)), uses_sft and content_digest(SFT)]
+    key = digest([record, files, inputs.declared(context.name)])
     for folder in work.folders(context.name, f"{key}-*"):
         history = read_if_present(folder / live.FILE)
         reached = max(checkpoints.steps(folder), default=0)
         goes_on = reached <= settings.max_steps
         if work.status(folder) == "delivered":
             goes_on = reached < settings.max_steps and (len(history["versions"]) == 1 or bool(settings.replay))
-        if goes_on and live.ends_with(history, rewards.digest):
+        if goes_on and live.ends_with(history, rewards.digest) and work.inputs_hold(folder):
             return work.claim(context.name, folder.name, resume=True)
     return work.claim(context.name, f"{key}-{rewards.digest[:8]}", resume=False)

@@ -6,10 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from rewardline import layout
-from rewardline.records import work
+from rewardline.records import exposure, metrics, work
 from rewardline.records.examples import read_examples, read_rows
+from rewardline.stages import inputs
 from rewardline.stages.context import Context
-from rewardline.storage import content_digest
+from rewardline.storage import content_digest, write_record
+from rewardline.tasks.identity import sample
 from rewardline.types import digest
 
 log = logging.getLogger(__name__)
@@ -35,10 +37,8 @@ def run(context: Context) -> None:
     from rewardline.training.sft import train_sft
 
     params, card = context.params, context.card(stage="sft")
-    key = digest([context.record, content_digest(_source(context))])
-    resume = work.status(layout.state("checkpoints", "sft", key)) != "delivered"
-    folder = ranks.on_first(lambda: work.claim("sft", key, resume))
-    context.announce(folder)
+    folder = ranks.on_first(lambda: _work_folder(context))
+    context.enter(folder)
     load = partial(load_policy, params.model, runtime=params.runtime, train=params.lora, seed=params.seed)
     if params.sft.source == "sampled":
         with closing(Toolbox(params.turns, task := context.task(), context.user_code)) as toolbox:
@@ -46,11 +46,22 @@ def run(context: Context) -> None:
             examples = own_answers(policy, task, toolbox, read_examples(_source(context)), params, folder)
     else:
         policy = load(Chat(params.model))
-        examples = tokenize(read_rows(_source(context))[: params.sft.max_samples], policy.chat)
+        rows = sample(read_rows(_source(context)), params.sft.max_samples, lambda row: row["text"])
+        examples = tokenize(rows, policy.chat)
     train_sft(policy, examples, params, card, folder)
     if ranks.index() == 0:
         policy.save(layout.ADAPTERS / "sft", card)
+        base = Path(layout.locate(params.model.name))
+        exposure.record(layout.ADAPTERS / "sft", base, read_examples(layout.SPLITS / "train.jsonl"))
+        write_record(folder / metrics.MACHINE, policy.machine)
         work.publish(folder, layout.RECORDS / "sft")
+
+
+def _work_folder(context: Context) -> Path:
+    record = {name: value for name, value in context.record.items() if name != "inputs"}  # the folder's log has those
+    key = digest([record, content_digest(_source(context)), inputs.declared("sft")])
+    folder = layout.state("checkpoints", "sft", key)
+    return work.claim("sft", key, resume=work.status(folder) != "delivered" and work.inputs_hold(folder))
 
 
 def _source(context: Context) -> Path:

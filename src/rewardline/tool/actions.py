@@ -17,6 +17,7 @@ from rewardline.card import Card
 from rewardline.config.schema import Data
 from rewardline.errors import RewardlineError, suggest
 from rewardline.tasks.gsm8k import Gsm8k
+from rewardline.tasks.identity import sample_examples
 from rewardline.tasks.source import read_source
 from rewardline.tool.requests import DEFAULT_MODEL, REQUESTS, CreateReward, Evaluate, LoadDataset, Train
 from rewardline.tool.reward_types import DESCRIPTIONS, OPTIONS, reward_settings
@@ -97,7 +98,7 @@ class RLTrainingTool:
         return json.dumps(result, ensure_ascii=False)
 
     def _load_dataset(self, request: LoadDataset) -> dict[str, Any]:
-        examples = self._examples(request.dataset, request.split)[: request.max_samples]
+        examples = sample_examples(self._examples(request.dataset, request.split), request.max_samples)
         (row,) = api.format_data(examples[:1], request.format, request.model_name, _task_of(examples))
         return {
             "format": request.format,
@@ -123,7 +124,7 @@ class RLTrainingTool:
         for key in () if request.use_lora else given & {"lora_rank", "lora_alpha"}:
             raise RewardlineError(f"{key} has no effect without use_lora.")
         source = request.dataset if request.custom_dataset is None else request.custom_dataset
-        examples = self._examples(source, "train")[: request.max_samples]
+        examples = sample_examples(self._examples(source, "train"), request.max_samples)
         names = {key: f"{request.algorithm}.{name}" for key, name in _SETTINGS[request.algorithm].items()}
         names |= {"use_lora": "lora.enabled", "lora_rank": "lora.rank", "lora_alpha": "lora.alpha"}
         settings = {name: value for key, name in names.items() if (value := getattr(request, key)) is not None}
@@ -158,7 +159,8 @@ class RLTrainingTool:
     def _evaluate(self, request: Evaluate) -> dict[str, Any]:
         for name in set(request.metrics) - {*_METRICS, *_OTHER_METRICS}:
             raise RewardlineError(f"There is no metric {name}. {suggest(name, [*_METRICS, *_OTHER_METRICS])}")
-        examples, folder = self._examples(request.dataset, "test")[: request.max_samples], Path(request.model_path)
+        examples = sample_examples(self._examples(request.dataset, "test"), request.max_samples)
+        folder = Path(request.model_path)
         k = request.k or (3 if {"accuracy_at_k", "majority_vote"} & set(request.metrics) else 0)
         task = Card.load(folder).task if (folder / CARD_FILE).is_file() else _task_of(examples)
         started, settings = (

@@ -7,6 +7,7 @@ from typing import Any
 
 from rewardline import layout
 from rewardline.errors import RewardlineError, suggest
+from rewardline.storage import read_record
 from rewardline.tracking import store
 
 
@@ -17,13 +18,16 @@ class Run:
     params: dict[str, str]
     tags: dict[str, str]
     evaluations: Path
+    grader: dict[str, Any]
+    """All that went into grading its answers."""
 
 
 def fetch_run(experiment: str, wanted: str, folder: Path) -> Run:
     """By name, by the start of its id, or as `latest` or `previous`. Its evaluations are downloaded into `folder`."""
     with store.connected() as client:
         experiments = [store.experiment_id(client, experiment)]
-        runs: list[Any] = list(client.search_runs(experiments, "status = 'FINISHED'", order_by=["end_time DESC"]))
+        runs = store.every_page(client.search_runs, experiments, "status = 'FINISHED'", order_by=["end_time DESC"])
+        runs = [run for run in runs if "rewardline.run" in run.data.tags]
         at = {"latest": 0, "previous": 1}.get(wanted)
         found = [
             run
@@ -32,7 +36,7 @@ def fetch_run(experiment: str, wanted: str, folder: Path) -> Run:
         ]
         found = runs[at : at + 1] if at is not None else found
         if not found and re.fullmatch("[0-9a-f]{32}", wanted):
-            everywhere = [one.experiment_id for one in client.search_experiments()]
+            everywhere = [one.experiment_id for one in store.every_page(client.search_experiments)]
             found = client.search_runs(everywhere, f"attributes.run_id = '{wanted}' and status = 'FINISHED'")
         if len(found) != 1:
             hint = "Give its id." if found else suggest(wanted, [run.info.run_name for run in runs])
@@ -41,5 +45,9 @@ def fetch_run(experiment: str, wanted: str, folder: Path) -> Run:
             )
         run = found[0]
         folder.mkdir(parents=True, exist_ok=True)
-        path = Path(client.download_artifacts(run.info.run_id, str(layout.EVALUATIONS), str(folder)))
-        return Run(run.info.run_id, run.info.run_name, run.data.params, run.data.tags, path)
+        path = store.download(f"{run.info.artifact_uri}/{layout.EVALUATIONS}", folder)
+        settings = store.download(f"{run.info.artifact_uri}/{layout.settings_file('evaluate@grpo')}", folder)
+        record = read_record(settings)
+        grader = {name: record.get(name) for name in ("code", "user_code", "packages", "inputs")}
+        grader["task"] = record["settings"]["task"]
+        return Run(run.info.run_id, run.info.run_name, run.data.params, run.data.tags, path, grader)

@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from rewardline import layout
+from rewardline import layout, privacy
 from rewardline.errors import RewardlineError
-from rewardline.records import metrics
+from rewardline.records import evaluations, metrics
 from rewardline.rewards import live
 from rewardline.storage import read_if_present, read_record, write_record
 from rewardline.tracking import store
@@ -25,6 +25,7 @@ def sync_pending() -> bool:
     arrived = True
     for journal in Journal.all():
         try:
+            journal.close_if_dead()
             if journal.is_pending:
                 sync(journal)
         except (RewardlineError, OSError) as error:
@@ -41,7 +42,7 @@ def sync(journal: Journal) -> None:
             return
         run = _find_run(client, journal, record, receipt)
         run_id = receipt["run_id"] = run.info.run_id
-        _log_settings(client, run, record)
+        _log_settings(client, run, record, _machines(journal))
         _log_curves(client, journal, run, receipt)
         if record["status"] == FINISHED:
             _log_results(client, run_id, journal.files, record)
@@ -63,18 +64,29 @@ def _find_run(client: Any, journal: Journal, record: dict[str, Any], receipt: di
     return client.create_run(experiment, int(1000 * record["started"]), {"rewardline.run": name}, record["name"])
 
 
-def _log_settings(client: Any, run: Any, record: dict[str, Any]) -> None:
+def _log_settings(client: Any, run: Any, record: dict[str, Any], machines: dict[str, str]) -> None:
     from mlflow.entities import Param, RunTag
 
+    # A parameter can never change, and a stopped run may go on elsewhere. Until the end, tags name the machine.
+    settled = record["params"] | (machines if record["status"] == FINISHED else {})
     params = [
         Param(_safe(name), store.redact(value if isinstance(value, str) else json.dumps(value))[:6000])
-        for name, value in record["params"].items()
+        for name, value in settled.items()
         if _safe(name) not in run.data.params
     ]
-    values = {f"rewardline.{name}": store.redact(record.get(name) or "")[:2000] for name in ("stage", "error")}
-    tags = [RunTag(name, value) for name, value in values.items() if run.data.tags.get(name, "") != value]
+    values = {f"rewardline.{name}": privacy.redact(record.get(name) or "")[:2000] for name in ("stage", "error")}
+    tags = [RunTag(name, value) for name, value in (values | machines).items() if run.data.tags.get(name, "") != value]
     if params or tags:
         client.log_batch(run.info.run_id, params=params, tags=tags)
+
+
+def _machines(journal: Journal) -> dict[str, str]:
+    """Such as `machine.grpo.device`, for each stage that has run a model."""
+    folders = {stage: journal.records(stage) for stage in layout.TRAINED}
+    found = {stage: read_if_present(folder / metrics.MACHINE) for stage, folder in folders.items() if folder}
+    for arm, summary in evaluations.summaries(journal.files / layout.EVALUATIONS).items():
+        found[f"evaluate.{arm}"] = summary.get("machine", {})
+    return {f"machine.{stage}.{name}": value for stage, facts in found.items() for name, value in facts.items()}
 
 
 def _log_curves(client: Any, journal: Journal, run: Any, receipt: dict[str, Any]) -> None:

@@ -22,9 +22,10 @@ from rewardline.policy.model import Policy
 from rewardline.records import episodes, metrics
 from rewardline.records.progress import Progress
 from rewardline.rewards.live import LiveRubric
-from rewardline.rewards.rubric import Score
+from rewardline.rewards.rubric import Score, varying
 from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
+from rewardline.storage import write_record
 from rewardline.tasks.base import Task
 from rewardline.training import guards, loop
 from rewardline.training.problems import Problems
@@ -33,6 +34,8 @@ from rewardline.training.validation import Validation
 from rewardline.types import Episode, Example
 
 FROM_TRL = {name: name for name in ("loss", "grad_norm", "learning_rate", "kl")} | {"clip_ratio/region_mean": "clipped"}
+FIRST_LOOK = 10
+"""The step at which a reward that has not varied is first named, so that a long run can be mended early."""
 log = logging.getLogger(__name__)
 
 
@@ -97,6 +100,8 @@ class GrpoRun:
         loop.equip(trainer, job.policy, self.memory, longest, "Lower grpo.max_new_tokens")
         if trainer.ref_model is not None:
             trainer.reference_scorer = type(trainer.scorer)(trainer.ref_model, trainer.scorer.hardware)  # type: ignore[call-arg]
+        if ranks.index() == 0:
+            write_record(job.folder / metrics.MACHINE, job.policy.machine)
         self.progress = Progress(job.card.origin.get("stage", "grpo"), settings.max_steps, self.start)
         loop.train(
             trainer,
@@ -112,6 +117,7 @@ class GrpoRun:
             best = self.validation and self.validation.best()
             versions = [{key: one[key] for key in ("first_step", "digest")} for one in self.rubric.history["versions"]]
             origin = {"step": best["step"] if best else settings.max_steps, "reward_versions": versions}
+            origin["constant_rewards"] = self._name_constant_rewards()
             card = job.card.model_copy(update={"origin": job.card.origin | origin})
             if self.validation and best:
                 shutil.copytree(self.validation.weights(best["step"]), output, dirs_exist_ok=True)
@@ -131,6 +137,7 @@ class GrpoRun:
         sampled = time.perf_counter()
         scores = ranks.on_first(lambda: self.rubric.score(groups, step))
         self.pending = {"seconds/sampling": sampled - self.started, "seconds/rewards": time.perf_counter() - sampled}
+        self.pending |= {f"varies/{name}": varies for name, varies in varying(groups, scores).items()}
         self.batch = [pair for group, row in zip(groups, scores, strict=True) for pair in zip(group, row, strict=True)]
         if errors := [score.error for _, score in self.batch if score.error]:
             guards.check_failures(self.history, errors, len(self.batch), job.params.scoring.max_failed_share)
@@ -173,6 +180,14 @@ class GrpoRun:
             metrics.append(self.job.folder / metrics.TRAINING, step, values)
             shown = [f"{name} {values[name]:.3f}" for name in ("reward", "accuracy") if values.get(name) is not None]
             self.progress.update(step, "  ".join(shown))
+            if step == FIRST_LOOK < self.job.settings.max_steps:
+                self._name_constant_rewards()
+
+    def _name_constant_rewards(self) -> list[str]:
+        names = guards.constant_rewards(self.history)
+        for name in names:
+            log.warning("The reward %s never varied within a group in %d steps.", name, len(self.history))
+        return names
 
     def _validate(self, step: int) -> None:
         if self.validation is None:

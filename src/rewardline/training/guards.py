@@ -29,6 +29,16 @@ def check_signal(history: Rows, settings: Grpo, finished: bool = False) -> None:
     raise RewardlineError(f"No group had signal in the last {len(recent)} batches. {cause}")
 
 
+def constant_rewards(history: Rows) -> list[str]:
+    """Components that had a weight, and never told two finished rollouts of a group apart while they had it."""
+    varied: dict[str, bool] = {}
+    for row in history:
+        for name in (key.removeprefix("varies/") for key in row if key.startswith("varies/")):
+            if row.get(f"weight/{name}"):
+                varied[name] = varied.get(name, False) or bool(row[f"varies/{name}"])
+    return [name for name, has_varied in varied.items() if not has_varied]
+
+
 def check_failures(history: Rows, errors: list[str], rollouts: int, most: float) -> None:
     """`errors` are those of the batch in hand, which is not yet in the history."""
     shares = [row["reward_failures"] / rollouts for row in history if "reward_failures" in row][1 - FAILURE_WINDOW :]

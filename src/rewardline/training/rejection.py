@@ -16,6 +16,7 @@ from rewardline.rollout.demonstrations import IGNORED
 from rewardline.rollout.episodes import Roller
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.tasks.base import Task
+from rewardline.tasks.identity import sample_examples
 from rewardline.types import Episode, Example
 
 SAMPLES_PER_FILE = {"cpu": 1024, "cuda": 16384}
@@ -27,7 +28,7 @@ def own_answers(
 ) -> list[dict[str, list[int]]]:
     """Tokenised SFT examples. Every sample is stored in `folder`, and those already there are not drawn again."""
     roller, settings = Roller.alone(policy, task, toolbox), params.sft.sampling
-    examples = examples[: params.sft.max_samples]
+    examples = sample_examples(examples, params.sft.max_samples)
     size = max(1, SAMPLES_PER_FILE[policy.hardware.device.type] // settings.samples)
     parts = [examples[at : at + size] for at in range(0, len(examples), size)]
     files = [episodes.step_file(folder / episodes.SAMPLES, at) for at in range(len(parts))]

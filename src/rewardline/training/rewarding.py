@@ -1,5 +1,6 @@
 """The rewards of a GRPO run, new or resumed. They need no model, so a fault shows before one is loaded."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from rewardline.storage import write_record
 from rewardline.tasks.base import Task
 from rewardline.training import checkpoints
 from rewardline.types import Example
+
+log = logging.getLogger(__name__)
 
 
 def audited_rubric(
@@ -29,7 +32,10 @@ def audited_rubric(
 
     def enforce(rubric: Rubric, step: int) -> None:
         if params.audit.enabled:
-            audit(rubric, task, examples, encode, step).enforce(params.audit)
+            result = audit(rubric, task, examples, encode, step)
+            for warning in result.warnings():
+                log.warning(warning)
+            result.enforce(params.audit)
 
     def begin() -> int:
         if not (folder / live.FILE).exists():
