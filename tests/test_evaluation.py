@@ -1,9 +1,14 @@
+import runpy
+
 import pytest
+from support import ROOT
 
 from rewardline.evaluation.gate import gate
 from rewardline.evaluation.scores import has_false_calculation, summarise
 from rewardline.evaluation.statistics import interval, paired, pass_at
+from rewardline.evaluation.verdict import judge
 from rewardline.records import episodes
+from rewardline.storage import write_record
 from rewardline.tasks.gsm8k import Gsm8k
 from rewardline.types import Episode, Example, Grade
 
@@ -39,6 +44,48 @@ def test_the_gate_needs_evidence(counts, promote):
     assert gate(candidate, {"cot": rival}).promote == promote
     decision = gate(candidate, {"cot": dict.fromkeys(rival, False)}, rival)
     assert decision.promote == promote and "95% interval" in decision.reason
+
+
+def test_beating_a_weak_champion_is_not_enough():
+    candidate, champion = outcomes(10, 20, 0, 20)
+    stronger = {key: int(key) < 31 for key in candidate}
+    decision = gate(candidate, {"direct": champion, "cot": stronger}, champion)
+    assert not decision.promote and "fewer than the best baseline, the base model thinking" in decision.reason
+    assert gate(candidate, {"direct": champion, "cot": candidate}, champion).promote
+
+
+def test_with_no_real_gain_the_best_of_ten_checkpoints_is_rarely_promoted():
+    rate = runpy.run_path(str(ROOT / "benchmarks/gate_simulation.py"))["rate"]
+    assert rate(300, test=256) <= 0.05 < rate(100, test=0, judged_on=slice(256))
+
+
+@pytest.mark.parametrize(
+    ("right", "start", "headline"),
+    [
+        ({"cot": 0, "sft": 35, "grpo": 48}, "sft", "Training helped: "),
+        ({"cot": 0, "sft": 35, "grpo": 34}, "sft", "Training helped, though GRPO added nothing clear to SFT"),
+        (
+            {"cot": 0, "sft": 35, "grpo": 15},
+            "sft",
+            "GRPO did harm: it made its start worse, taking SFT's 70.0% to 30.0%",
+        ),
+        ({"cot": 0, "sft": 35, "grpo": 0}, "sft", "GRPO did harm"),
+        ({"cot": 0, "grpo": 15, "step 0": 35}, "base", "GRPO did harm: on validation"),
+        ({"cot": 35, "grpo": 15, "step 0": 15}, "base", "Training did harm"),
+    ],
+)
+def test_the_headline_says_when_grpo_made_its_start_worse(tmp_path, right, start, headline):
+    rows = {
+        arm: [answer("10" if at < count else "0", question=str(at)) for at in range(50)] for arm, count in right.items()
+    }
+    for arm in right.keys() - {"step 0"}:
+        episodes.write(tmp_path / arm / "test.parquet", rows[arm])
+        write_record(tmp_path / arm / "summary.json", {"figures": summarise(rows[arm]) | {"validation_accuracy": 0}})
+    for step, arm in enumerate(["step 0", "grpo"] if "step 0" in rows else []):
+        episodes.write(episodes.step_file(tmp_path / "validations", step), rows[arm])
+    origin = {"start": start, "step": 1, "reward_versions": [{}], "constant_rewards": ["layout"]}
+    verdict = judge(tmp_path, origin, tmp_path)
+    assert verdict["sentence"].startswith(headline) and "The reward layout never varied" in verdict["notes"][-1]
 
 
 def test_an_arms_figures():

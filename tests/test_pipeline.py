@@ -24,7 +24,7 @@ PER_STEP = [
 ]
 SLOW = """import pathlib, time
 def slow(completions, trainer_state, **_):
-    while trainer_state.global_step == 3 and not pathlib.Path("go").exists():
+    while trainer_state.global_step == 3 and not pathlib.Path("../go").exists():
         time.sleep(0.05)
     return [{}] * len(completions)
 """
@@ -42,6 +42,9 @@ def assert_complete(workspace, run):
         run.data.params[name] not in ("", "null")
         for name in ("digest.data", "digest.code", "model.revision", "data.revision", "lora.rank")
     )
+    for stage in ("sft", "grpo", "evaluate.cot", "evaluate.grpo"):
+        assert [run.data.params[f"machine.{stage}.{name}"] for name in ("device", "path")] == ["cpu", "fast"]
+        assert run.data.params[f"machine.{stage}.precision"] in ("bf16", "fp32")
     client, steps = workspace.mlflow(), int(run.data.params["grpo.max_steps"])
     for name in PER_STEP:
         assert sorted(point.step for point in client.get_metric_history(run.info.run_id, f"grpo/{name}")) == list(
@@ -80,6 +83,7 @@ def test_a_run_leaves_results_in_dvc_mlflow_and_prefect(finished):
         assert prefect.execute("SELECT description FROM artifact WHERE key = 'verdict'").fetchall() == [(sentence,)]
     printed = finished.path.with_suffix(".log").read_text()
     assert sentence in printed and "report.html" in printed and " left" in printed
+    assert "Gradient: device cpu, precision " in printed and "Sampling: device cpu" in printed
 
 
 def test_changing_grpo_reruns_only_grpo_and_is_a_whole_run(workspace):
@@ -138,7 +142,7 @@ def test_a_running_stage_is_steered_watched_and_locked(workspace):
 
     (workspace / "rewards.py").write_text(SLOW.format(0.5))
     workspace.set(grpo__learning_rate=0.5)
-    (workspace / "go").touch()
+    (workspace / "../go").touch()
     assert run.wait(300) == 0, run.output()
     assert "sft" not in ran(run.output())
     steps = json_lines(workspace / "records/grpo/metrics.jsonl")

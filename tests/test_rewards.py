@@ -2,6 +2,8 @@ import itertools
 from contextlib import closing
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from models import grpo_run
 from support import ROOT, json_lines
 
@@ -14,7 +16,7 @@ from rewardline.rewards.rubric import Rewards, Rubric
 from rewardline.storage import read_record
 from rewardline.tasks.countdown import Countdown
 from rewardline.tasks.gsm8k import Gsm8k
-from rewardline.types import Episode
+from rewardline.types import Call, Episode, Grade
 
 USER = ROOT / "tests/user_rewards.py"
 EXAMPLE = Example("How many?", "72", columns={"level": "easy"})
@@ -89,6 +91,43 @@ def test_countdown_values(rewards, completion, value):
 def test_a_cut_off_completion_earns_nothing():
     reward = build_reward({"accuracy": 1, "format": 0.1}, max_tokens=3)
     assert reward(["Final Answer: 72"] * 2, [[1, 2], [1, 2, 3]], ground_truth=["72"] * 2) == [1.1, 0]
+
+
+@given(st.lists(st.lists(st.none() | st.tuples(st.integers(-3, 3), st.integers(0, 900)), min_size=1), min_size=1))
+def test_a_cut_off_rollout_never_outranks_a_finished_one(drawn):
+    """A finished rollout is a step reward of any sign and a length; None is one that was cut off."""
+
+    def episode(one):
+        step_reward, length = one or (5, 1)
+        made = Episode.of_text(EXAMPLE, "x" * length, Grade(step_reward > 0), [], cut_off=one is None)
+        made.turns[0].calls = [Call("tool", "", "", reward=step_reward)]
+        return made
+
+    rubric = Rubric(Rewards.from_settings({"accuracy": 1, "length_penalty": 1, "tool_steps": 0.5}))
+    for group, scores in zip(drawn, rubric.score([list(map(episode, group)) for group in drawn]), strict=True):
+        finished = [score.total for one, score in zip(group, scores, strict=True) if one]
+        for score in (score for one, score in zip(group, scores, strict=True) if one is None):
+            assert score.total <= min([0, *finished])
+            assert score.total == sum(rubric.weights(1)[name] * part for name, part in score.components.items())
+            assert score.total == 0 or min(finished, default=-1) < 0
+
+
+def test_a_cut_off_does_not_beat_a_wrong_answer_in_a_stock_trainer_or_the_audit(monkeypatch):
+    rewards = {f"{USER}:signed": 1}
+    texts, tokens = ["Final Answer: 72", "Final Answer: 7", "Final"], [[1], [1], [1, 2, 3]]
+    assert build_reward(rewards, max_tokens=3)(texts, tokens, ground_truth=["72"] * 3) == [1, -1, -1]
+    result = audit_rewards(rewards, WORKED[:8])
+    assert result.faults == {} and result.means["cut off"]["total"] == -1
+    monkeypatch.setattr("rewardline.rewards.rubric._charge_cut_offs", lambda *_: None)
+    assert "the finished probe" in audit_rewards(rewards, WORKED[:8]).faults["cut off"]
+
+
+def test_a_reward_that_never_varies_is_named(warm, sums, tmp_path, caplog):
+    rewards = {"accuracy": 1, "dead": lambda completions, **_: [0.5] * len(completions), "length_penalty": 0}
+    assert audit_rewards(rewards, WORKED[:8]).constant == ["dead"]
+    grpo_run(warm, sums["train"][:16], tmp_path, rewards, audit__enabled=True).run(tmp_path / "out")
+    assert "The reward dead never varies" in caplog.text and "The reward dead never varied" in caplog.text
+    assert read_record(tmp_path / "out/rewardline.json")["origin"]["constant_rewards"] == ["dead"]
 
 
 def test_weights_follow_their_schedule():

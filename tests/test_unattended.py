@@ -19,10 +19,11 @@ from safetensors.torch import load
 from support import ROOT, Workspace, free_port, json_lines, wait_until
 from test_pipeline import assert_complete
 
-# With weight 0 it changes nothing, but holds GRPO at the step that the file `pause` names.
+# With weight 0 it changes nothing, but holds GRPO at the step that the file `pause` names. Inside the workspace, that
+# file would be an input.
 PAUSE = """import pathlib, time
 def pause(completions, trainer_state, **_):
-    while pathlib.Path("pause").read_text() == str(trainer_state.global_step):
+    while pathlib.Path("../pause").read_text() == str(trainer_state.global_step):
         time.sleep(0.05)
     return [0.0] * len(completions)
 """
@@ -30,7 +31,7 @@ def pause(completions, trainer_state, **_):
 
 def pausable(workspace, step):
     (workspace / "pausing.py").write_text(PAUSE)
-    (workspace / "pause").write_text(str(step))
+    (workspace / "../pause").write_text(str(step))
     workspace.set(**{"rewards.pausing.py:pause": 0.0, "scoring.timeout": 300.0})
 
 

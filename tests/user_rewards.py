@@ -78,3 +78,7 @@ def evaluated(prompt, completion, example):
     if not found or sorted(map(int, re.findall(r"\d+", found[1]))) != sorted(example["nums"]):
         return 0.0
     return float(eval(found[1]) == example["target"])
+
+
+def signed(data_source, solution_str, ground_truth, extra_info=None):
+    return 1.0 if solution_str.replace(",", "").endswith(f"Final Answer: {ground_truth}") else -1.0

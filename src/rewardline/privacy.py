@@ -139,13 +139,13 @@ def _known() -> _Known:
         listed = _list_file().read_text(encoding="utf-8").splitlines()
     except OSError:
         listed = []
-    files = _private_files(frozenset(_noted.union(listed)))
+    files = _private_files(layout.home(), frozenset(_noted.union(listed)))
     return _read_known(frozenset(os.environ.items()), tuple((file, _changed_at(file)) for file in files))
 
 
 @functools.lru_cache(1)
-def _private_files(paths: frozenset[str]) -> list[Path]:
-    return [layout.home() / path for path in ignored(paths)]
+def _private_files(home: Path, paths: frozenset[str]) -> list[Path]:
+    return [home / path for path in ignored(paths)]
 
 
 @functools.lru_cache(1)

@@ -11,7 +11,7 @@ from rewardline.records.examples import read_examples, read_rows
 from rewardline.stages import inputs
 from rewardline.stages.context import Context
 from rewardline.storage import content_digest, write_record
-from rewardline.tasks.identity import sample
+from rewardline.tasks.identity import sample_examples
 from rewardline.types import digest
 
 log = logging.getLogger(__name__)
@@ -39,20 +39,23 @@ def run(context: Context) -> None:
     params, card = context.params, context.card(stage="sft")
     folder = ranks.on_first(lambda: _work_folder(context))
     context.enter(folder)
+    train = read_examples(layout.SPLITS / "train.jsonl")
     load = partial(load_policy, params.model, runtime=params.runtime, train=params.lora, seed=params.seed)
     if params.sft.source == "sampled":
         with closing(Toolbox(params.turns, task := context.task(), context.user_code)) as toolbox:
             policy = load(Chat(params.model, toolbox.schemas))
-            examples = own_answers(policy, task, toolbox, read_examples(_source(context)), params, folder)
+            examples = own_answers(policy, task, toolbox, train, params, folder)
     else:
         policy = load(Chat(params.model))
-        rows = sample(read_rows(_source(context)), params.sft.max_samples, lambda row: row["text"])
+        worked = [example for example in train if example.solution]
+        chosen = {example.id for example in sample_examples(worked, params.sft.max_samples)}
+        rows = [row for example, row in zip(worked, read_rows(_source(context)), strict=True) if example.id in chosen]
         examples = tokenize(rows, policy.chat)
     train_sft(policy, examples, params, card, folder)
     if ranks.index() == 0:
         policy.save(layout.ADAPTERS / "sft", card)
         base = Path(layout.locate(params.model.name))
-        exposure.record(layout.ADAPTERS / "sft", base, read_examples(layout.SPLITS / "train.jsonl"))
+        exposure.record(layout.ADAPTERS / "sft", base, train)
         write_record(folder / metrics.MACHINE, policy.machine)
         work.publish(folder, layout.RECORDS / "sft")
 

@@ -2,12 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from rewardline.types import Example, digest
 
-T = TypeVar("T")
 # Quotes and invisible characters go; each kind of dash becomes a hyphen.
 _RESPELLED = str.maketrans(
     dict.fromkeys("'\"`´‘’‚‛“”„«»‹›ʼ\u00ad\u200b\u200c\u200d\u2060\ufeff", "") | dict.fromkeys("‐‑‒–—−", "-")
@@ -31,13 +29,9 @@ def fingerprint(example: Example) -> str:
     return digest(" ".join(tokens) or text)
 
 
-def sample(items: Sequence[T], most: int | None, key: Callable[[T], str]) -> list[T]:
-    """At most this many, in their order. A hash of `key` chooses, so a sorted file gives a fair sample."""
-    if most is None or len(items) <= most:
-        return list(items)
-    by_hash = sorted(range(len(items)), key=lambda at: digest(["sample", key(items[at])]))
-    return [items[at] for at in sorted(by_hash[:most])]
-
-
 def sample_examples(examples: Sequence[Example], most: int | None) -> list[Example]:
-    return sample(examples, most, lambda example: example.id)
+    """At most this many, in their order. They are chosen by id, a hash, so a sorted file gives a fair sample."""
+    if most is None or len(examples) <= most:
+        return list(examples)
+    by_id = sorted(range(len(examples)), key=lambda at: examples[at].id)
+    return [examples[at] for at in sorted(by_id[:most])]
