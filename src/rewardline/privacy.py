@@ -35,6 +35,7 @@ _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 _URL_PARAMETER = re.compile(r"(?i)((?:\bpassword|[?&][\w-]*(?:key|token|secret|signature|sig))=)[^&\s'\"]+")
 _ASSIGNMENT = re.compile(r"""([\w-]+)["']?\s*(?::\s*str\s*=|[=:])\s*["']?([^\s"',]+)""")
 _QUOTED = re.compile(r""""([^"\n]+)"|'([^'\n]+)'""")
+_CONSTANT = re.compile(r"""(?m)^(?:export )?\w+ *= *["']?(\w+)["']?$""")
 _VARIABLE_NAME = re.compile(r"\$\{?[\w:.]+\}?|[A-Z]+(?:_[A-Z]+)+")
 _noted: set[str] = set()
 
@@ -59,7 +60,7 @@ def ignored(paths: Iterable[str]) -> set[str]:
 
 def note_user_file(path: str) -> None:
     """Have `redact` know this file, in every process of the workspace, if git ignores it."""
-    if path not in _noted:
+    if path not in _noted and "site-packages" not in Path(path).parts:
         _noted.add(path)
         with suppress(OSError), _list_file().open("a+", encoding="utf-8") as listing:
             listing.seek(0)
@@ -158,11 +159,13 @@ def _read_known(environment: frozenset[tuple[str, str]], files: tuple[tuple[Path
             assigned = _ASSIGNMENT.findall(text)
             quoted = [double or single for double, single in _QUOTED.findall(text)]
             lines = [line.strip() for line in text.splitlines()]
+            # A bare word is more often a field's name, which other messages use too.
+            texts.update(one for one in [*lines, *quoted, *(value for _, value in assigned)] if not one.isalpha())
             if file.suffix in _DATA_SUFFIXES and len(lines) > 1:  # its ids and keys are what a tool looks up
                 pairs += [pair for pair in assigned if _SECRET_NAME.search(_plain_name(pair[0]))]
             else:
                 pairs += assigned + [("", value) for value in quoted + lines]
-            texts.update(lines, quoted, (value for _, value in assigned if not value.isalpha()))
+                texts.update(_CONSTANT.findall(text), lines if len(lines) == 1 else ())
     long_enough = (text for text in texts if len(text) >= SHORTEST_LINE)
     return _Known(frozenset(_secrets_among(pairs)), frozenset(long_enough))
 

@@ -69,7 +69,7 @@ class Data(Section):
     columns: dict[Literal["question", "answer", "solution", "nums", "target"], Name] = {}
     """Your column for each of ours, such as `{question: problem}`."""
     max_samples: Count | None = None
-    """The most training examples to keep. Validation then keeps at most a quarter as many, or 16."""
+    """The most training examples to keep, chosen by a hash. Validation then keeps at most a quarter as many, or 16."""
     validation_samples: Count = 256
     """Examples cut from train for validation; at most a fifth of it."""
     countdown: Puzzles = Puzzles()
@@ -154,7 +154,7 @@ class Grpo(Section):
     group_size: Annotated[int, Field(ge=2, le=256)] = 8
     """Completions per problem."""
     max_new_tokens: Count = 512
-    """Tokens per episode, tool replies included. A completion cut off here earns nothing."""
+    """Tokens per episode, tool replies included. A completion cut off here never outranks a finished one."""
     temperature: Positive = 1.0
     """Of sampling and of the loss."""
     kl: Annotated[float, Field(ge=0)] = 0.0
@@ -288,7 +288,7 @@ class Tracking(Section):
     experiment: Name = "rewardline"
     """The MLflow experiment."""
     registered_model: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    """The name in MLflow's registry. Empty takes the experiment's."""
+    """The name in MLflow's registry. Empty takes the experiment's, with a suffix if another workspace has that."""
 
 
 class Params(Section):
@@ -311,7 +311,7 @@ class Params(Section):
     runtime: Runtime = Runtime()
     tracking: Tracking = Tracking()
     user: dict[str, Any] = {}
-    """Anything that your own stages read. Rewardline only records it."""
+    """Anything that your own stages read. Rewardline only records it, so a secret here is refused."""
 
     @field_validator("task")
     @classmethod

@@ -67,7 +67,7 @@ def pipeline(
                 if isinstance(error, UnreachableError) and deployment.id is None:
                     lines.append(f"Promotion waits for the next run or `rewardline promote`. {error}")
                 else:
-                    unjudged = type(error)(f"The promotion could not be judged. {console.explain(error)}")
+                    unjudged = type(error)(f"The promotion could not be judged. {error}")
             if push:
                 push_outputs()
             header, *rows = summary.arm_rows()
@@ -120,7 +120,8 @@ def run_stage(name: str) -> Any:
     status, last = KILLED, ""
     try:
         for line in child.stdout or ():
-            _say(f"  {(last := line.rstrip())}")
+            last = privacy.redact(line.rstrip())
+            _say(f"  {last}")
         status = FAILED if child.wait() else ""
     finally:
         if status:
@@ -165,5 +166,5 @@ def _commit_settings() -> None:
 
 def _say(text: str) -> None:
     """To the terminal, and to the run's log in Prefect."""
-    print(text := console.printable(privacy.redact(text)), flush=True)
+    print(text := console.printable(text), flush=True)
     get_run_logger().log(logging.INFO, "%s", text)

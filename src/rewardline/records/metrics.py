@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,12 @@ def append(path: Path, step: int, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """Every whole line; the last may be half written."""
-    try:
-        return [checked(json.loads(line), path) for line in path.read_bytes().split(b"\n")[:-1]]
-    except FileNotFoundError:
-        return []
+    """The whole lines at its start. The last may be half written, and a power cut may leave worse."""
+    rows = []
+    with suppress(FileNotFoundError, ValueError):
+        for line in path.read_bytes().split(b"\n")[:-1]:
+            rows.append(checked(json.loads(line), path))
+    return rows
 
 
 def write(path: Path, rows: list[dict[str, Any]]) -> None:

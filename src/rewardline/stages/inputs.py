@@ -105,7 +105,7 @@ def _named(code: sources.Snapshot) -> set[str]:
     """The workspace's files that a string in this code names. Compiled libraries open files without an audit event."""
     found = set()
     for file, source in sources.revealed(code).items():
-        for text in _strings(source):
+        for text in () if "site-packages" in Path(file).parts else _strings(source):
             for path in (text, Path(file).parent / text):
                 if os.path.isfile(path):  # noqa: PTH113  (it never raises)
                     found.add(opened.in_workspace(path, Path.cwd()))
