@@ -17,7 +17,7 @@ lora:
 
 sft:
   enabled: true
-  learning_rate: 7.0e-3
+  learning_rate: 1.0e-2
   epochs: 3
   batch_size: 8
   max_samples: 256
