@@ -121,7 +121,8 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         if _is_for_user_code(sys._getframe(1), through_imports=event == "open"):
             root = Path(json.loads(os.environ[_VARIABLE])[0])
             for name, is_written in _paths(event, arguments):
-                if path := in_workspace(name, root):
+                path = in_workspace(name, root)
+                if path and str(root / path) not in _user_code:  # the code itself runs from a snapshot
                     note(path, is_written)
     except (OSError, ValueError, TypeError):
         pass  # not a path; the call itself will say what is wrong with it
