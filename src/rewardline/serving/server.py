@@ -18,6 +18,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from jinja2 import TemplateError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from rewardline.network import SameOriginOnly
 from rewardline.sampling.base import Continuation
@@ -93,11 +94,13 @@ def create_app(engine: Engine, name: str, key: str | None) -> FastAPI:
 
 async def _read(request: Request) -> ChatRequest:
     body = bytearray()
-    async for chunk in request.stream():
-        if len(body := body + chunk) > MOST_BODY_BYTES:
-            raise HTTPException(413, "The request is larger than the limit of 1 MB.")
     try:
+        async for chunk in request.stream():
+            if len(body := body + chunk) > MOST_BODY_BYTES:
+                raise HTTPException(413, "The request is larger than the limit of 1 MB.")
         return ChatRequest.model_validate_json(body)
+    except ClientDisconnect:
+        raise HTTPException(400, "The client left before its request was complete.") from None
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))[:100] or "The body"
