@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rewardline.config.schema import Data
 from rewardline.errors import RewardlineError
-from rewardline.tasks import hub, layouts, tables
+from rewardline.tasks import hub, hub_data, layouts, tables
 from rewardline.tasks.base import Task
 from rewardline.types import Example
 
@@ -59,17 +59,8 @@ def _split_of(name: str) -> str | None:
 
 
 def _download(name: str, data: Data) -> Splits:
-    import datasets
-
-    try:
-        subset = data.subset
-        if subset is None and "main" in datasets.get_dataset_config_names(name, revision=data.revision):
-            subset = "main"
-        loaded = datasets.load_dataset(name, subset, revision=data.revision)
-    except ValueError as error:
-        raise RewardlineError(f"Set data.subset for {name}: {error}") from None
-    except Exception as error:
-        raise hub.failure("dataset", name, error) from None
+    commit = hub.resolve("dataset", name, data.revision) if hub.is_hub_name(name) else None
+    loaded = hub_data.load(name, data.subset, commit)
     splits: Splits = {}
     for part, rows in loaded.items():
         if split := _split_of(part):
