@@ -35,28 +35,32 @@ def run(
 ) -> None:
     """Run the stages that are out of date, as a Prefect flow."""
     from rewardline import interrupt
-    from rewardline.config.loading import parse_assignments, with_settings
-    from rewardline.pipeline import lock
+    from rewardline.config.assignments import parse_assignments
+    from rewardline.pipeline import edits, lock
     from rewardline.pipeline.prefect_server import prefect_api
+    from rewardline.storage import write_text
 
     parsed = parse_assignments(settings or [])
-    with_settings(layout.PARAMS, parsed)  # a typo fails before Prefect starts
+    edits.checked(parsed)  # a typo fails before Prefect starts
     interrupt.install()
     with lock.running(), prefect_api():
         from prefect.exceptions import TerminationSignal
 
         from rewardline.pipeline.flows import pipeline
 
+        if parsed:  # not as the flow's parameter: Prefect takes only JSON, and resolves references in it
+            write_text(layout.PARAMS, edits.checked(parsed))
         try:
-            pipeline(settings=parsed, promote=promote, push=push)
+            pipeline(promote=promote, push=push)
         except TerminationSignal:
             raise KeyboardInterrupt from None
 
 
 def status() -> None:
     """Say what is running, or what would run and why."""
-    from rewardline.pipeline import status
+    from rewardline.pipeline import leftovers, status
 
+    leftovers.discard_torn_records()
     print(console.printable("\n".join(status.status())))
 
 
@@ -118,9 +122,11 @@ def join(
 def sync() -> None:
     """Send MLflow the runs that it missed while it was down."""
     from rewardline.config.loading import load_params
+    from rewardline.pipeline import leftovers
     from rewardline.tracking.sync import sync_pending
 
     load_params()
+    leftovers.discard_torn_records()
     if not sync_pending():
         raise typer.Exit(1)
     print("MLflow has every run.")

@@ -1,23 +1,26 @@
 """Reading, checking and editing `params.yaml`."""
 
-import io
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.comments import CommentedMap
 
+from rewardline.config import yaml_text
+from rewardline.config.assignments import key_path
+from rewardline.config.assignments import parse_assignments as parse_assignments
 from rewardline.config.rewards import RewardsOnly, RewardSpec
 from rewardline.config.schema import Params
 from rewardline.errors import RewardlineError, suggest
 
-MOST_BYTES = 2**20
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 M = TypeVar("M", bound=BaseModel)
 
 
 def load_params(path: Path = Path("params.yaml")) -> Params:
-    return validate(_parse(_read(path), path, "safe"), str(path))
+    return validate(_settings_in(_read(path), path), str(path))
 
 
 def validate(settings: Any, origin: str = "the settings") -> Params:
@@ -39,43 +42,45 @@ def _checked(model: type[M], settings: Any, origin: str) -> M:
 
 def with_settings(path: Path, settings: Mapping[str, Any]) -> str:
     """The file's text with dotted keys set and its comments kept. The result is checked; the file is not touched."""
-    document = _parse(_read(path), path, "rt")
-    for key, value in settings.items():
-        assign(document, key, value)
-    text = io.StringIO()
-    YAML().dump(document, text)
-    validate(_parse(text.getvalue(), path, "safe"), str(path))
-    return text.getvalue()
+    text = _read(path)
+    if settings:
+        document, meant = yaml_text.parse(text, path, "rt"), _settings_in(text, path)
+        for key, value in settings.items():
+            assign(meant, key, _written_out(value, key, path))
+            assign(document, key, yaml_text.quoted(value))
+        text = yaml_text.dump(document)
+        if len(text.encode(errors="replace")) > yaml_text.MOST_BYTES:
+            raise RewardlineError(f"{path} would be larger than the limit of 1 MB.")
+        if not _reads_as(text, meant):  # ruamel does not write back every layout faithfully; values come first
+            text = yaml_text.dump(yaml_text.quoted(meant))
+    validate(_settings_in(text, path), str(path))
+    return text
 
 
 def assign(document: Any, key: str, value: Any) -> None:
-    *sections, last = ["rewards", key.removeprefix("rewards.")] if ":" in key else key.split(".")
+    *sections, last = key_path(key)
+    is_shared = False
     for depth, section in enumerate(sections):
         if not isinstance(document, dict):
             break
-        if document.get(section) is None:
-            document[section] = {}
-        elif sections[0] == "rewards" and depth == 1 and isinstance(document[section], int | float):
-            document[section] = {} if last == "schedule" else {"weight": document[section]}
-        document = document[section]
+        inner = document.get(section)
+        if inner is None:
+            inner = document[section] = {}
+        elif sections[0] == "rewards" and depth == 1 and isinstance(inner, int | float):
+            inner = document[section] = {} if last == "schedule" else {"weight": inner}
+        elif isinstance(inner, CommentedMap) and isinstance(document, CommentedMap):
+            # What an alias or a merge also shows elsewhere is copied, so that only this key changes.
+            is_shared = is_shared or bool(inner.anchor.value) or section not in dict(document.non_merged_items())
+            if is_shared:
+                inner = document[section] = CommentedMap(inner.items())
+        document = inner
     if not isinstance(document, dict):
         raise RewardlineError(f"{key} cannot be set: what it lies in is a value, not a section.")
     document[last] = value
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    settings = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals or not key.strip():
-            raise RewardlineError(f"Write a setting as KEY=VALUE, such as grpo.max_steps=50, not {assignment!r}.")
-        is_text = key.strip() in ("prompt.answer_marker", "prompt.system") and value not in ("", "null")
-        settings[key.strip()] = value if is_text else parse_value(value, key)
-    return settings
-
-
 def parse_value(text: str, key: str) -> Any:
-    return _parse(text, f"The value of {key}", "safe")
+    return yaml_text.parse(text, f"The value of {key}")
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -96,7 +101,7 @@ def setting_names(section: type[BaseModel] = Params, prefix: str = "") -> Iterat
 def _read(path: Path) -> str:
     if not path.is_file():
         raise RewardlineError(f"There is no {path.name} here. Make a workspace with `rewardline init DIR`.")
-    if path.stat().st_size > MOST_BYTES:
+    if path.stat().st_size > yaml_text.MOST_BYTES:
         raise RewardlineError(f"{path} is larger than the limit of 1 MB.")
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -104,12 +109,39 @@ def _read(path: Path) -> str:
         raise RewardlineError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _parse(text: str, origin: object, kind: str) -> Any:
-    """YAML 1.2, as DVC reads it: `1e-6` is a number."""
+def _settings_in(text: str, path: Path) -> Any:
+    return _written_out(yaml_text.parse(text, path), "", path)
+
+
+def _written_out(value: Any, key: str, path: Path) -> Any:
+    """A copy in which nothing is shared. It refuses what DVC, which reads the whole file, would fail on."""
+    if isinstance(value, dict):
+        return {
+            _written_out(name, key, path): _written_out(inner, f"{key}.{name}".lstrip("."), path)
+            for name, inner in value.items()
+        }
+    if isinstance(value, list):
+        return [_written_out(inner, key, path) for inner in value]
+    if isinstance(value, str) and _HALF_A_CHARACTER.search(value):
+        raise RewardlineError(f"Fix {path}:\n  {key!r} holds text that is not valid Unicode.")
+    if not isinstance(value, str | int | float | None):
+        kind = type(value).__name__
+        raise RewardlineError(f"Fix {path}:\n  {key}: YAML reads {str(value)[:40]} as a {kind}. Put quotes around it.")
+    return value
+
+
+def _reads_as(text: str, meant: Any) -> bool:
     try:
-        return YAML(typ=kind, pure=True).load(text)
-    except (YAMLError, RecursionError) as error:
-        raise RewardlineError(f"{origin} is not valid YAML: {error}") from None
+        return _spelled(yaml_text.parse(text, "")) == _spelled(meant)
+    except yaml_text.InvalidYamlError:
+        return False
+
+
+def _spelled(value: Any) -> Any:
+    """For comparing: `1`, `1.0` and `true` differ, and one `.nan` is like another."""
+    if isinstance(value, dict):
+        return {repr(name): _spelled(inner) for name, inner in value.items()}
+    return [_spelled(inner) for inner in value] if isinstance(value, list) else repr(value)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import subprocess
 import time
 from dataclasses import dataclass, field
@@ -11,9 +12,9 @@ from statistics import fmean, stdev
 from typing import Any
 
 from rewardline import layout, processes
-from rewardline.config.loading import parse_value, with_settings
+from rewardline.config.assignments import parse_grid
 from rewardline.errors import RewardlineError
-from rewardline.pipeline import lock, workspace
+from rewardline.pipeline import edits, leftovers, lock, workspace
 
 MOST_RUNS = 1000
 log = logging.getLogger(__name__)
@@ -32,20 +33,16 @@ class Cell:
 
 def sweep(grid: list[str], seeds: list[int]) -> list[Cell]:
     """The cells, best on validation first. Seeds are GRPO's, so every experiment can start from one SFT adapter."""
-    axes = {}
-    for entry in grid:
-        key, _, values = entry.partition("=")
-        axes[key] = parse_value(f"[{values}]", key)
-        if not axes[key]:
-            raise RewardlineError(f"Write a grid as KEY=A,B, such as grpo.learning_rate=1e-5,3e-5, not {entry!r}.")
-    cells = [Cell(dict(zip(axes, values, strict=True))) for values in product(*axes.values())]
-    if len(cells) * len(seeds or [0]) > MOST_RUNS:
+    axes = parse_grid(grid)
+    if math.prod(map(len, axes.values())) * len(seeds or [0]) > MOST_RUNS:
         raise RewardlineError(f"This sweep has more than the limit of {MOST_RUNS} runs.")
+    cells = [Cell(dict(zip(axes, values, strict=True))) for values in product(*axes.values())]
     runs = [(cell, cell.settings | seed) for cell in cells for seed in [{"grpo.seed": seed} for seed in seeds] or [{}]]
     for _, settings in runs:
-        with_settings(layout.PARAMS, settings)
+        edits.checked(settings)
     prefix = time.strftime("sweep-%m%d-%H%M%S")
     with lock.running():
+        leftovers.set_aside_torn_dvc_lock()
         for number, (cell, settings) in enumerate(runs, 1):
             name = f"{prefix}-{number}"
             log.info("Experiment %d of %d, %s: %s", number, len(runs), name, json.dumps(settings))

@@ -5,15 +5,17 @@ import io
 import json
 import re
 import zipfile
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from rewardline.errors import RewardlineError
+from rewardline.tasks import limits
+from rewardline.tasks.limits import MOST_ROW_CHARS
 
-MOST_FILE_BYTES = 2**30
-MOST_ROW_CHARS = 2**20
 HEADER_WITHIN = 30
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 
@@ -31,7 +33,7 @@ def read_rows(path: Path, is_header: IsHeader, wanted: str) -> Iterator[Placed]:
     """`is_header` recognises the header by its keys; `wanted` says in words which columns it looks for."""
     if not path.is_file():
         raise RewardlineError(f"There is no file {path}.")
-    _check_size(path, path.stat().st_size)
+    limits.check_size(path, path.stat().st_size)
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
         rows = _json(path)
@@ -47,13 +49,8 @@ def read_rows(path: Path, is_header: IsHeader, wanted: str) -> Iterator[Placed]:
         if not isinstance(row, dict):
             raise RewardlineError(f"{place}: a row must be an object with named fields, not {str(row)[:40]!r}.")
         if sum(len(str(cell)) for cell in row.values()) > MOST_ROW_CHARS:
-            raise RewardlineError(f"{place}: the row is longer than the limit of {MOST_ROW_CHARS:,} characters.")
+            raise limits.row_too_long(place)
         yield place, row
-
-
-def _check_size(path: Path, size: int) -> None:
-    if size > MOST_FILE_BYTES:
-        raise RewardlineError(f"{path} holds more than the limit of 1 GB. Split it into several files in one folder.")
 
 
 def _text(path: Path) -> str:
@@ -101,7 +98,7 @@ def _delimited(path: Path, is_header: IsHeader, wanted: str) -> Iterator[Placed]
         bare = separator == "\t" and not re.search(r'(?m)(?:^|\t)"(?:[^"]|"")*+"(?:\t|$)', source)
         quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
         reader = csv.reader(
-            io.StringIO(source), delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
+            _short_lines(source, path), delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
         )
         start = 1
         try:
@@ -113,32 +110,57 @@ def _delimited(path: Path, is_header: IsHeader, wanted: str) -> Iterator[Placed]
 
     for separator in ",;\t|":
         if _has_header(lines(separator, text[:100_000], strict=False), is_header):
-            return _under_header(lines(separator, text, strict=True), is_header, f"{path}, line")
+            return _under_header(lines(separator, text, strict=True), is_header, path, "line")
     first = text.lstrip().partition("\n")[0][:100]
     raise RewardlineError(f"{path}: no row names the columns {wanted}. The file starts with {first!r}.")
+
+
+def _short_lines(text: str, path: Path) -> Iterator[str]:
+    """A line of separators alone would become a list many times its size. Quoting can double a row's length."""
+    for number, line in enumerate(io.StringIO(text), 1):
+        if len(line) > 3 * MOST_ROW_CHARS:
+            raise limits.row_too_long(f"{path}, line {number}")
+        yield line
 
 
 def _workbook(path: Path, is_header: IsHeader, wanted: str) -> Iterator[Placed]:
     import openpyxl
 
     try:
-        with zipfile.ZipFile(path) as archive:
-            _check_size(path, sum(entry.file_size for entry in archive.infolist()))
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
+        limits.check_workbook(path)
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True, keep_links=False)
+        sheets = [sheet for sheet in book.worksheets if _has_header(_sheet_lines(sheet, path), is_header)]
+        if not sheets:
+            raise RewardlineError(f"{path}: no sheet has a row that names the columns {wanted}.")
+        if len(sheets) > 1:
+            names = ", ".join(sheet.title for sheet in sheets)
+            raise RewardlineError(f"{path}: several sheets hold examples ({names}). Save each as a file of its own.")
+        yield from _under_header(_sheet_lines(sheets[0], path), is_header, path, "row")
+    except (zipfile.BadZipFile, zlib.error, LookupError, OSError, SyntaxError, ValueError, TypeError) as error:
         raise RewardlineError(f"{path} is not an xlsx workbook: {error}") from None
 
-    def lines(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
-        sheet.reset_dimensions()  # some programs store a wrong size, which would hide rows
-        return enumerate(([_shown(cell) for cell in cells] for cells in sheet.iter_rows()), 1)
 
-    sheets = [sheet for sheet in book.worksheets if _has_header(lines(sheet), is_header)]
-    if not sheets:
-        raise RewardlineError(f"{path}: no sheet has a row that names the columns {wanted}.")
-    if len(sheets) > 1:
-        names = ", ".join(sheet.title for sheet in sheets)
-        raise RewardlineError(f"{path}: several sheets hold examples ({names}). Save each as a file of its own.")
-    return _under_header(lines(sheets[0]), is_header, f"{path}, row")
+def _sheet_lines(sheet: Any, path: Path) -> Iterator[tuple[int, Sequence[Any]]]:
+    """openpyxl fills in every row and cell that the file skips, and a cell may name a long text that is stored once."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    sheet.reset_dimensions()  # some programs store a wrong size, which would hide rows
+    most_cells = limits.most_cells(path)
+    count = characters = 0
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > limits.MOST_SHEET_ROWS:
+            raise limits.too_many(path, limits.MOST_SHEET_ROWS, "rows")
+        if not row:
+            yield number, ()
+            continue
+        if (count := count + len(row)) > most_cells:
+            raise limits.too_many(path, most_cells, "cells")
+        cells = [None if cell is EMPTY_CELL else _shown(cell) for cell in row]
+        length = sum(len(cell) for cell in filter(None, cells) if isinstance(cell, str))
+        if length > MOST_ROW_CHARS:
+            raise limits.row_too_long(f"{path}, row {number}")
+        limits.check_size(path, characters := characters + length)
+        yield number, cells
 
 
 def _shown(cell: Any) -> Any:
@@ -157,8 +179,8 @@ def _parquet(path: Path) -> Iterator[Placed]:
     import pyarrow.parquet as pq
 
     try:
+        limits.check_parquet(path)
         file = pq.ParquetFile(path)
-        _check_size(path, sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups)))
         rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(1024))
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pa.ArrowException, OSError) as error:
@@ -166,22 +188,48 @@ def _parquet(path: Path) -> Iterator[Placed]:
 
 
 def _has_header(lines: Iterable[tuple[int, Sequence[Any]]], is_header: IsHeader) -> bool:
-    return any(is_header([key(cell) for cell in cells]) for _, cells in islice(lines, HEADER_WITHIN))
+    return any(is_header(_keys(cells)) for _, cells in islice(lines, HEADER_WITHIN))
 
 
-def _under_header(lines: Iterable[tuple[int, Sequence[Any]]], is_header: IsHeader, place: str) -> Iterator[Placed]:
-    header: list[str] = []
-    for number, raw in lines:
-        cells = ["" if cell is None else cell.strip() if isinstance(cell, str) else cell for cell in raw]
-        if not header:
-            if is_header([key(cell) for cell in cells]):
-                header = [str(cell) for cell in cells]
-                if len({key(name) for name in header if name}) < sum(map(bool, header)):
-                    raise RewardlineError(f"{place} {number}: two columns have the same name.")
-        elif any(cell != "" for cell in cells[len(header) :]):
+def _keys(cells: Sequence[Any]) -> list[str]:
+    return [key(cell) for cell in cells if cell is not None]
+
+
+def _under_header(
+    lines: Iterable[tuple[int, Sequence[Any]]], is_header: IsHeader, path: Path, unit: str
+) -> Iterator[Placed]:
+    lines = iter(lines)
+    number, first = next(((number, cells) for number, cells in lines if is_header(_keys(cells))), (0, ()))
+    header = [str(cell) for cell in _trimmed(first)]
+    if len({key(name) for name in header if name}) < sum(map(bool, header)):
+        raise RewardlineError(f"{path}, {unit} {number}: two columns have the same name.")
+    for number, raw in _filled_lines(lines, header, path):
+        cells = _trimmed(raw)
+        if any(cell != "" for cell in cells[len(header) :]):
             raise RewardlineError(
-                f"{place} {number}: more cells than the header has. Put quotes around text that holds the separator."
+                f"{path}, {unit} {number}: more cells than the header has. "
+                "Put quotes around text that holds the separator."
             )
-        elif any(cell != "" for cell in cells) and cells[: len(header)] != header:
+        if any(cell != "" for cell in cells) and cells[: len(header)] != header:
             padded = chain(cells, [""] * len(header))
-            yield f"{place} {number}", {name: cell for name, cell in zip(header, padded, strict=False) if name}
+            yield f"{path}, {unit} {number}", {name: cell for name, cell in zip(header, padded, strict=False) if name}
+
+
+def _filled_lines(
+    lines: Iterable[tuple[int, Sequence[Any]]], header: list[str], path: Path
+) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Each row gets every column's name, however short it is. So all are counted before the first is filled out."""
+    most_cells, names = limits.most_cells(path), sum(map(len, header))
+    kept: deque[tuple[int, Sequence[Any]]] = deque()
+    for number, cells in lines:
+        if cells.count(None) < len(cells):
+            kept.append((number, cells))
+            if len(kept) * len(header) > most_cells:
+                raise limits.too_many(path, most_cells, "cells")
+            limits.check_size(path, len(kept) * names)
+    while kept:
+        yield kept.popleft()
+
+
+def _trimmed(cells: Sequence[Any]) -> list[Any]:
+    return ["" if cell is None else cell.strip() if isinstance(cell, str) else cell for cell in cells]
