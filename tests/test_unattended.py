@@ -7,17 +7,23 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load
 from support import ROOT, Workspace, free_port, json_lines, wait_until
 from test_pipeline import assert_complete
+
+from rewardline.processes import identify
+from rewardline.storage import write_record
+from rewardline.types import digest
 
 # With weight 0 it changes nothing, but holds GRPO at the step that the file `pause` names.
 PAUSE = """import pathlib, time
@@ -36,10 +42,16 @@ def pausable(workspace, step):
 
 def fetch(url, body=None, **headers):
     data = None if body is None else json.dumps(body).encode()
-    with urllib.request.urlopen(
-        urllib.request.Request(url, data, {"Content-Type": "application/json", **headers}), timeout=60
-    ) as reply:
-        return json.loads(reply.read() or "null") if "json" in reply.headers["content-type"] else True
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json", **headers})
+    for tries_left in range(20, -1, -1):
+        try:
+            with urllib.request.urlopen(request, timeout=60) as reply:
+                return json.loads(reply.read() or "null") if "json" in reply.headers["content-type"] else True
+        except urllib.error.HTTPError as error:
+            if error.code != 503 or not tries_left:  # Prefect's database is busy, and its own client tries again too
+                raise
+            time.sleep(0.1)
+    return None
 
 
 def answers(url):
@@ -92,12 +104,26 @@ def test_a_hub_that_does_not_answer_is_tried_again(workspace):
     assert output.count("configure: running") == 3 and "Set data.source to" in output
 
 
-def test_a_schedule_serves_the_flow_which_can_be_cancelled_but_not_from_another_origin(workspace):
+def cut_the_power(workspace):
+    family = workspace.processes()
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # none gets to see another die
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    wait_until(lambda: not workspace.processes(), 10)
+
+
+def task_states(api, run):
+    tasks = fetch(f"{api}/task_runs/filter", {"flow_runs": {"id": {"any_": [run]}}})
+    return {task["name"].rpartition("-")[0]: task["state_type"] for task in tasks}
+
+
+def test_a_schedule_survives_a_power_cut_and_can_be_cancelled_but_not_from_another_origin(workspace, request):
     port = free_port()
     api = f"http://127.0.0.1:{port}/api"
-    serving = workspace.start(
-        "rewardline", "schedule", "--cron", "0 3 1 6 *", "--timezone", "Europe/Paris", "--port", port
-    )
+    schedule = ["rewardline", "schedule", "--cron", "0 3 1 6 *", "--timezone", "Europe/Paris", "--port", port]
+    workspace.env["PREFECT_RUNNER_POLL_FREQUENCY"] = "1"
+    serving = workspace.start(*schedule)
     (deployment,) = wait_until(lambda: answers(f"{api}/health") and fetch(f"{api}/deployments/filter", {}))
     assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Paris"
     start = f"{api}/deployments/{deployment['id']}/create_flow_run"
@@ -105,19 +131,45 @@ def test_a_schedule_serves_the_flow_which_can_be_cancelled_but_not_from_another_
         with pytest.raises(urllib.error.HTTPError, match="403"):
             fetch(start, {}, **headers)
 
-    pausable(workspace, 3)
-    run = fetch(start, {"parameters": {"settings": {"user.note": "; touch owned $(touch owned)"}}})["id"]
-    wait_until(lambda: workspace.steps_done() == 3)
+    def state(run):
+        return fetch(f"{api}/flow_runs/{run}")["state_type"]
+
+    workspace.set(runtime__checkpoint_seconds=0.0)
+    pausable(workspace, 4)
+    dead = fetch(start, {"parameters": {"settings": {"user.note": "; touch owned $(touch owned)"}}})["id"]
+    wait_until(lambda: workspace.steps_done() == 4)
+    dropped = fetch(start, {})["id"]
+    wait_until(lambda: state(dropped) == "CANCELLED")
+    assert "is dropped. This workspace is in use" in serving.output() and "Traceback" not in serving.output()
+    wait_until(lambda: task_states(api, dead).get("grpo") == "RUNNING")
+    assert state(dead) == "RUNNING" and not (workspace / "owned").exists()
+    starting = fetch(start, {"state": {"type": "PENDING"}})["id"]
+
+    cut_the_power(workspace)
+    for name in (".rewardline/owner.json", ".rewardline/prefect/server.json", ".dvc/tmp/rwlock", "settings/run.json"):
+        (workspace / name).write_text("")
+    moved = Workspace(workspace.path.rename(workspace.path.with_name("moved")))
+    request.addfinalizer(moved.stop_started)
+    moved.env = workspace.env
+    serving = moved.start(*schedule)
+    wait_until(lambda: answers(f"{api}/health") and len(fetch(f"{api}/deployments/filter", {})) == 2)
+    assert (state(dead), state(starting), state(dropped)) == ("CRASHED", "CRASHED", "CANCELLED")
+    assert task_states(api, dead)["grpo"] == "CRASHED"
+    (deployment,) = [one for one in fetch(f"{api}/deployments/filter", {}) if not one["paused"]]
+
+    (moved / "pause").write_text("5")
+    run = fetch(f"{api}/deployments/{deployment['id']}/create_flow_run", {})["id"]
+    wait_until(lambda: moved.steps_done() == 5)
+    assert "Resuming from checkpoint-" in serving.output()
     fetch(f"{api}/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
-    wait_until(lambda: not any("stage" in one.cmdline() for one in workspace.processes()), 10)
-    wait_until(lambda: fetch(f"{api}/flow_runs/{run}")["state_type"] == "CANCELLED")
-    assert list(workspace.path.glob(".rewardline/checkpoints/grpo/*/checkpoint-3/whole.json"))
-    assert not (workspace / "owned").exists()
+    wait_until(lambda: not any("stage" in one.cmdline() for one in moved.processes()), 10)
+    wait_until(lambda: state(run) == "CANCELLED")
+    assert list(moved.path.glob(".rewardline/checkpoints/grpo/*/checkpoint-5/whole.json"))
     serving.kill()
-    wait_until(lambda: not workspace.processes(), 10)
+    wait_until(lambda: not moved.processes(), 10)
 
 
-def test_the_flow_deploys_to_a_work_pool(workspace, tmp_path):
+def test_the_flow_deploys_to_a_work_pool_and_ends_the_runs_that_died(workspace, tmp_path):
     port = free_port()
     workspace.start("rewardline", "ui", "--no-browser", "--mlflow-port", 0, "--prefect-port", port)
     workspace.env |= {
@@ -127,11 +179,21 @@ def test_the_flow_deploys_to_a_work_pool(workspace, tmp_path):
     }
     wait_until(lambda: answers(f"{api}/health"))
     fetch(f"{api}/work_pools/", {"name": "pool", "type": "process"})
+    flow = fetch(f"{api}/flows/", {"name": "rewardline"})["id"]
+    name = f"myworkspace-{digest(str(workspace.path))[:6]}"
+    limited = fetch(f"{api}/deployments/", {"name": name, "flow_id": flow, "concurrency_limit": 1})["id"]
     workspace.call(sys.executable, ROOT / "flows/pipeline.py", ".", "--pool", "pool")
     (deployment,) = fetch(f"{api}/deployments/filter", {})
-    run = fetch(f"{api}/deployments/{deployment['id']}/create_flow_run", {})["id"]
+    assert (deployment["id"], deployment["global_concurrency_limit"]) == (limited, None), "no slot can be left taken"
+
+    start = f"{api}/deployments/{deployment['id']}/create_flow_run"
+    dead, alive, starting = (fetch(start, {"state": {"type": "RUNNING"}})["id"] for _ in range(3))
+    write_record(workspace / f".rewardline/flow-runs/{dead}.json", identify() | {"boot": "the one before"})
+    write_record(workspace / f".rewardline/flow-runs/{alive}.json", identify())
+    run = fetch(start, {})["id"]
     output = workspace.call("prefect", "worker", "start", "--pool", "pool", "--type", "process", "--run-once")
-    assert fetch(f"{api}/flow_runs/{run}")["state_type"] == "COMPLETED", output
+    states = [fetch(f"{api}/flow_runs/{one}")["state_type"] for one in (run, dead, alive, starting)]
+    assert states == ["COMPLETED", "CRASHED", "RUNNING", "RUNNING"], output
     assert len(workspace.runs()) == 1, "nothing changed, so nothing ran"
 
 

@@ -1,5 +1,6 @@
 """Knowing whether a process lives, and never outliving the one that started us."""
 
+import functools
 import os
 import signal
 import socket
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,13 +20,24 @@ GRACE_SECONDS = 7
 
 
 def identify(process: psutil.Process | None = None) -> dict[str, Any]:
-    """Process ids are used again, so the start time is part of the identity. It counts from boot, as clocks move."""
+    """Process ids are used again, so the start time is part of the identity. It counts from boot, as clocks move.
+
+    A service gets much the same id and start time at every boot, so the boot is named too.
+    """
     process = process or psutil.Process()
     return {
         "pid": process.pid,
         "started": round(process.create_time() - psutil.boot_time()),
         "host": socket.gethostname(),
+        "boot": _boot_id(),
     }
+
+
+@functools.cache
+def _boot_id() -> str | None:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return None
 
 
 def identify_parent() -> dict[str, Any]:
@@ -36,8 +49,17 @@ def is_alive(identity: dict[str, Any]) -> bool:
         process = psutil.Process(identity["pid"])
         now = identify(process)
         same = now["host"] == identity["host"] and abs(now["started"] - identity["started"]) <= 1
-        return same and process.status() != psutil.STATUS_ZOMBIE
+        same_boot = identity.get("boot") in (None, now["boot"])
+        return same and same_boot and process.status() != psutil.STATUS_ZOMBIE
     except (psutil.Error, KeyError):
+        return False
+
+
+def is_alive_as_stored(identity: dict[str, Any], path: Path) -> bool:
+    """For an identity read from a file. Where it names no boot, the file's age tells whether it is of this one."""
+    try:
+        return is_alive(identity) and (bool(identity.get("boot")) or path.stat().st_mtime >= psutil.boot_time())
+    except FileNotFoundError:
         return False
 
 

@@ -1,9 +1,7 @@
 """The pipeline as a Prefect flow: one task per stage of `dvc.yaml`. DVC decides what runs."""
 
 import contextlib
-import json
 import logging
-import os
 import subprocess
 import time
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Any
 from prefect import flow, get_run_logger, task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import ConcurrencyLimitConfig
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import EntrypointType
 from prefect.states import Completed
@@ -22,7 +19,7 @@ from tabulate import tabulate
 from rewardline import console, layout, processes
 from rewardline.config.loading import load_params, with_settings
 from rewardline.errors import RewardlineError, UnreachableError
-from rewardline.pipeline import graph, lock, promotion, stage, summary
+from rewardline.pipeline import admission, graph, lock, promotion, stage, summary
 from rewardline.records.progress import duration
 from rewardline.storage import read_if_present, write_text
 from rewardline.tracking import store
@@ -45,11 +42,11 @@ def pipeline(
         push: Push to the default DVC remote, if there is one.
     """
     started = time.monotonic()
-    if scheduler := os.environ.pop("REWARDLINE_SCHEDULER", None):
-        processes.when_any_ends([json.loads(scheduler)], processes.stop_self)
+    admission.admit(workspace)
     with contextlib.chdir(workspace):
         with_settings(layout.PARAMS, settings or {})
         with lock.running():
+            admission.clear_up()
             if settings:
                 write_text(layout.PARAMS, with_settings(layout.PARAMS, settings))
             registry = promotion.registry_of(load_params())
@@ -79,8 +76,8 @@ def deployment_options(workspace: Path, cron: str | None, timezone: str) -> dict
         "name": f"{''.join(filter(str.isalnum, workspace.name))}-{digest(str(workspace))[:6]}",
         "schedules": schedules,
         "parameters": {"workspace": str(workspace), "push": True},
-        # A run that comes due while another trains is dropped; the next one picks up whatever is new.
-        "concurrency_limit": ConcurrencyLimitConfig(limit=1, collision_strategy="CANCEL_NEW"),
+        # `admission.admit` keeps runs apart. Naming no limit removes one that the deployment already has.
+        "concurrency_limit": None,
         "entrypoint_type": EntrypointType.MODULE_PATH,
     }
 

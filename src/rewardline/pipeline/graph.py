@@ -10,6 +10,7 @@ from typing import Any
 
 from rewardline import console, processes
 from rewardline.errors import RewardlineError
+from rewardline.pipeline import leftovers
 
 
 @contextmanager
@@ -20,6 +21,7 @@ def repository() -> Iterator[Any]:
     logging.getLogger("dvc").setLevel(logging.ERROR)
     try:
         with Repo() as repo:
+            leftovers.release_dvc_locks(repo)
             yield repo
     except DvcException as error:
         causes = [error, error.__cause__] if error.__cause__ else [error]

@@ -3,6 +3,7 @@
 The owner is the process that drives the whole run: the flow, or `dvc`. Its descendants pass, and others are refused.
 """
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +15,20 @@ from filelock import FileLock, Timeout
 
 from rewardline import layout, processes
 from rewardline.errors import RewardlineError
+from rewardline.pipeline import leftovers
 from rewardline.storage import read_if_present, write_record
+
+_depth = 0
+"""How many `running` blocks this process is in."""
+
+
+class InUseError(RewardlineError):
+    """Another run owns the workspace."""
 
 
 def holder() -> dict[str, Any] | None:
     owner = read_if_present(layout.state("owner.json"))
-    if processes.is_alive(owner):
+    if processes.is_alive_as_stored(owner, layout.state("owner.json")):
         return owner
     if owner and owner["host"] != processes.identify()["host"]:  # its process cannot be seen, but its stage's lock can
         try:
@@ -48,25 +57,28 @@ def claim(process: psutil.Process) -> dict[str, Any]:
     with FileLock(layout.state("owner.lock")):
         owner = holder()
         if owner is None:
+            leftovers.discard_torn_records()
             # Only the program and its verb: arguments may hold what others should not read.
             words = [Path(word).name for word in process.cmdline() if "python" not in word and word[:1] != "-"]
             owner = processes.identify(process) | {"command": " ".join(words[:2]), "user": process.username()}
             write_record(layout.state("owner.json"), owner := owner | {"since": time.strftime("%Y-%m-%d %H:%M:%S")})
         elif not processes.is_alive(owner) or owner["pid"] not in {ancestor.pid for ancestor in lineage()}:
-            raise RewardlineError(f"This workspace is in use by {describe(owner)}. See `rewardline status`.")
+            raise InUseError(f"This workspace is in use by {describe(owner)}. See `rewardline status`.")
     return owner
 
 
 @contextmanager
 def running() -> Iterator[None]:
     """Own the workspace for the length of a flow or a command."""
-    before = holder()
-    claim(psutil.Process())
+    global _depth
+    owner = claim(psutil.Process())
+    _depth += 1
     try:
         _wait_for_stage().release()
         yield
     finally:
-        if before is None:
+        _depth -= 1
+        if not _depth and owner["pid"] == os.getpid():
             layout.state("owner.json").unlink(missing_ok=True)
 
 

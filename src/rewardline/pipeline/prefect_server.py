@@ -1,6 +1,7 @@
 """The workspace's own Prefect server. Prefect's temporary one would outlive a killed run and answer any web page."""
 
 import asyncio
+import json
 import logging
 import os
 import socket
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from filelock import FileLock
 
@@ -34,14 +35,15 @@ def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
         with get_client(sync_client=True) as client:
             if error := client.api_healthcheck():
                 raise RewardlineError(redact(f"PREFECT_API_URL does not answer ({error}). Start it, or unset it."))
-        yield url
+        with nullcontext() if lasting else _watched():
+            yield url
         return
     home = layout.state("prefect")
     home.mkdir(parents=True, exist_ok=True)
     os.environ["PREFECT_HOME"] = str(home)
     known, server = read_if_present(home / "server.json"), None
     try:
-        if lasting and processes.is_alive(known):
+        if lasting and processes.is_alive_as_stored(known, home / "server.json"):
             url = known["url"]
         else:
             # A run has a server of its own even then, so that closing `rewardline ui` cannot end it.
@@ -72,6 +74,17 @@ def prefect_api(lasting: bool = False, port: int = 0) -> Iterator[str]:
         if server:
             _flush()
             processes.stop(server)
+
+
+@contextmanager
+def _watched() -> Iterator[None]:
+    """An outside server stays up when this process is killed, so another process stands by to tell it."""
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    watcher = processes.start_module("rewardline.pipeline.dead_runs", json.dumps(processes.identify()), env={}, **quiet)
+    try:
+        yield
+    finally:
+        processes.stop(watcher)
 
 
 def _flush() -> None:

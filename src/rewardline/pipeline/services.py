@@ -7,32 +7,73 @@ import subprocess
 import sys
 import time
 import webbrowser
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from rewardline import interrupt, layout, processes
 from rewardline.config.loading import load_params
 from rewardline.errors import RewardlineError
 from rewardline.network import answers, listen
+from rewardline.pipeline import dead_runs, leftovers
 from rewardline.pipeline.prefect_server import START_SECONDS, prefect_api
+from rewardline.storage import read_if_present, write_record
 from rewardline.tracking import store
 from rewardline.tracking.sync import sync_pending
+
+MOST_FLOW_PROCESSES = 2
+"""One that runs and one that is being dropped: after an outage, all the missed runs come due at once."""
 
 
 def schedule(cron: str, timezone: str, port: int) -> None:
     load_params()
     interrupt.install()
-    with prefect_api(lasting=True, port=port) as url:
+    leftovers.discard_torn_records()
+    sync_pending()
+    with prefect_api(lasting=True, port=port) as url, _is_only_scheduler() as alone:
         from rewardline.pipeline.flows import deployment_options, pipeline
 
         options = deployment_options(layout.home(), cron, timezone)
+        dead_runs.settle(0 if alone else dead_runs.STARTING_SECONDS)
+        dead_runs.keep_settling()
+        if alone:
+            _pause_former_deployment(options["name"])
         print(f"Serving rewardline/{options['name']} at {cron!r} ({timezone}) on {store.redact(url)}", flush=True)
         os.environ["REWARDLINE_SCHEDULER"] = json.dumps(processes.identify())  # its runs end when it does
-        pipeline.serve(global_limit=options.pop("concurrency_limit"), print_starting_message=False, **options)
+        options["global_limit"] = options.pop("concurrency_limit")
+        pipeline.serve(limit=MOST_FLOW_PROCESSES, print_starting_message=False, **options)
+
+
+@contextmanager
+def _is_only_scheduler() -> Iterator[bool]:
+    held = FileLock(layout.state("schedule.lock"), timeout=0)
+    with suppress(Timeout):
+        held.acquire()
+    try:
+        yield held.is_locked
+    finally:
+        held.release()
+
+
+def _pause_former_deployment(name: str) -> None:
+    """A deployment is named after its folder. After a move, the old one would go on scheduling runs for nobody."""
+    from prefect import get_client
+    from prefect.exceptions import ObjectNotFound
+
+    path = layout.state("deployment.json")
+    former = read_if_present(path)
+    if former and former["name"] != name and not Path(former["workspace"], layout.PARAMS).exists():
+        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+            client.pause_deployment(client.read_deployment_by_name(f"{dead_runs.FLOW}/{former['name']}").id)
+    write_record(path, {"name": name, "workspace": str(layout.home())})
 
 
 def ui(mlflow_port: int, prefect_port: int, browser: bool) -> None:
     load_params()
     interrupt.install()
+    leftovers.discard_torn_records()
     sync_pending()
     with ExitStack() as stack:
         mlflow_url, server = store.redact(store.uri()), None
@@ -43,6 +84,8 @@ def ui(mlflow_port: int, prefect_port: int, browser: bool) -> None:
         prefect_url = store.redact(
             stack.enter_context(prefect_api(lasting=True, port=prefect_port)).removesuffix("/api")
         )
+        dead_runs.settle()
+        dead_runs.keep_settling()
         if server:
             _wait_for(mlflow_url, server)
         print(f"MLflow:  {mlflow_url}\nPrefect: {prefect_url}\nCtrl-C stops them.", flush=True)
