@@ -69,8 +69,8 @@ def repeated(count):
         (lambda: pa.StructArray.from_arrays([repeated(100_000)], ["inner"]), "limit of 1 GB"),
         (lambda: pa.ListArray.from_arrays([0, 1, 100_000], repeated(100_000)), "row 2: the row is longer"),
         (lambda: pa.MapArray.from_arrays([0, 9999], np.arange(9999), repeated(9999)), "row 1: the row is longer"),
-        (lambda: pa.nulls(limits.MOST_PARQUET_ROWS + 1), "5,000,000 rows"),
-        (lambda: pa.ListArray.from_arrays([0, limits.CELLS + 1], pa.nulls(limits.CELLS + 1)), "list items"),
+        (lambda: pa.nulls(limits.CELLS + 1), "5,000,000 cells"),
+        (lambda: pa.ListArray.from_arrays([0, limits.VALUES + 1], pa.nulls(limits.VALUES + 1)), "20,000,000 values"),
     ],
     ids=["dictionary", "struct", "list", "map", "runs", "items"],
 )
@@ -126,7 +126,7 @@ def workbook(path, rows, prolog="", sheets=1):
     ("options", "message"),
     [
         ({"rows": '<row r="2000000000"><c><v>1</v></c></row>'}, "1,048,576 rows"),
-        ({"rows": '<row><c r="XFD2"/></row>' * 9999}, "20,000,000 cells"),
+        ({"rows": '<row><c r="XFD2"/></row>' * 9999}, "20,000,000 values"),
         ({"rows": '<row><c r="ZZZZZZZ2"/></row>'}, "not an xlsx workbook"),
         ({"rows": '<row><c t="s"><v>2</v></c></row>' * 9999}, "limit of 1 GB"),
         ({"rows": "<row>" + '<c t="s"><v>2</v></c>' * 9999 + "</row>"}, "row 2: the row is longer"),
@@ -144,7 +144,7 @@ def test_a_workbook_is_limited_by_what_it_expands_to(tmp_path, options, message)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("question," + ",".join(f"c{at}" for at in range(9999)) + "\nq" * 9999, "20,000,000 cells"),
+        ("question," + ",".join(f"c{at}" for at in range(9999)) + "\nq" * 9999, "5,000,000 cells"),
         (f"question,{LONG}" + "\nq" * 9999, "limit of 1 GB"),
         ("question\nq" + "," * 4_000_000, "line 2: the row is longer"),
     ],

@@ -9,12 +9,12 @@ from rewardline.errors import RewardlineError
 
 MOST_FILE_BYTES = 2**30
 MOST_ROW_CHARS = 2**20
-MOST_PARQUET_ROWS = 5_000_000
 MOST_SHEET_ROWS = 2**20
 """A spreadsheet's own limit."""
 
 # Each of these is allowed to any file, however small. A large file is allowed more, in proportion to its size.
-CELLS, CELLS_PER_BYTE = 20_000_000, 4
+CELLS, CELLS_PER_BYTE = 5_000_000, 4
+VALUES, VALUES_PER_BYTE = 20_000_000, 4
 XML_TAGS, XML_TAGS_PER_BYTE = 2_000_000, 4
 XML_BYTES, XML_BYTES_PER_BYTE = 2**27, 100
 
@@ -27,7 +27,13 @@ def check_size(path: Path, size: int) -> None:
 
 
 def most_cells(path: Path) -> int:
+    """Rows times columns."""
     return max(CELLS, CELLS_PER_BYTE * path.stat().st_size)
+
+
+def most_values(path: Path) -> int:
+    """Counting what costs less than a cell too: the items of lists, and a sheet's blanks."""
+    return max(VALUES, VALUES_PER_BYTE * path.stat().st_size)
 
 
 def too_many(path: Path, most: int, things: str) -> RewardlineError:
@@ -78,13 +84,16 @@ def check_parquet(path: Path) -> None:
     chunks = [[group.column(at) for group in groups] for at in range(len(columns))]
     rows = sum(group.num_rows for group in groups)
     values = [sum(chunk.num_values for chunk in of_column) for of_column in chunks]
-    if rows > MOST_PARQUET_ROWS:
-        raise too_many(path, MOST_PARQUET_ROWS, "rows")
-    if sum(values) > most_cells(path):
-        raise too_many(path, most_cells(path), "cells and list items")
+    names = metadata.schema.to_arrow_schema().names
+    if rows * max(1, len(names)) > most_cells(path):
+        raise too_many(path, most_cells(path), "cells")
+    if sum(values) > most_values(path):
+        raise too_many(path, most_values(path), "values")
+    if sum(values) > max(1, rows) * MOST_ROW_CHARS:
+        raise row_too_long(f"{path}, on average")
     check_size(path, sum(chunk.total_uncompressed_size for of_column in chunks for chunk in of_column))
     check_size(path, sum(count * max(0, column.length) for count, column in zip(values, columns, strict=True)))
-    check_size(path, rows * sum(len(name) for name in metadata.schema.to_arrow_schema().names))
+    check_size(path, rows * sum(map(len, names)))
     _check_parquet_rows(path, columns, chunks, rows)
 
 
@@ -94,7 +103,7 @@ def _check_parquet_rows(path: Path, columns: list[Any], chunks: list[list[Any]],
     import pyarrow.parquet as pq
 
     batch_rows, as_dictionary = 8192, []
-    batch_bytes = max(2**28, 256 * path.stat().st_size)
+    batch_bytes = max(2**25, 256 * path.stat().st_size)
     for at, column in enumerate(columns):
         if column.physical_type != "BYTE_ARRAY":
             continue
@@ -125,18 +134,30 @@ def _lengths(array: Any) -> Any:
         return _lengths(array.storage)
     if pa.types.is_dictionary(kind):
         known = np.append(_lengths(array.dictionary), 0)
-        return known[array.indices.cast(pa.int64()).fill_null(len(known) - 1).to_numpy()]
+        return known[_numbers(array.indices)] * _numbers(array.is_valid())
     if pa.types.is_struct(kind):
         fields = (len(field.name) + _lengths(inner) for field, inner in zip(kind, array.flatten(), strict=True))
-        return sum(fields, np.zeros(len(array), np.int64)) * array.is_valid().to_numpy(zero_copy_only=False)
+        return sum(fields, np.zeros(len(array), np.int64)) * _numbers(array.is_valid())
     if pa.types.is_map(kind):
         return _lengths(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if pa.types.is_nested(kind):
-        counts = pc.list_value_length(array).fill_null(0).to_numpy()
+        counts = _numbers(pc.list_value_length(array))
         up_to = np.append(0, np.cumsum(_lengths(array.flatten()) + 1))
         return np.diff(up_to[np.append(0, np.cumsum(counts))])
     if kind in (pa.string(), pa.large_string(), pa.string_view()):
-        return pc.utf8_length(array.cast(pa.large_string())).fill_null(0).to_numpy()
+        return _numbers(pc.utf8_length(array.cast(pa.large_string())))
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
-        return pc.binary_length(array.cast(pa.large_binary())).fill_null(0).to_numpy()
+        return _numbers(pc.binary_length(array.cast(pa.large_binary())))
     return np.ones(len(array), np.int64)
+
+
+def _numbers(array: Any) -> Any:
+    """As NumPy integers, with 0 for null. Arrow's own `to_numpy` would spend half a second importing pandas."""
+    import numpy as np
+    import pyarrow as pa
+
+    numbers = np.zeros(len(array), np.int64)
+    if array.null_count < len(array):
+        is_valid = np.from_dlpack(array.is_valid().cast(pa.int8())).astype(bool)
+        numbers[is_valid] = np.from_dlpack(array.drop_null().cast(pa.int64()))
+    return numbers

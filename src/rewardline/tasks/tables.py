@@ -145,7 +145,7 @@ def _sheet_lines(sheet: Any, path: Path) -> Iterator[tuple[int, Sequence[Any]]]:
     from openpyxl.cell.read_only import EMPTY_CELL
 
     sheet.reset_dimensions()  # some programs store a wrong size, which would hide rows
-    most_cells = limits.most_cells(path)
+    most_values = limits.most_values(path)
     count = characters = 0
     for number, row in enumerate(sheet.iter_rows(), 1):
         if number > limits.MOST_SHEET_ROWS:
@@ -153,8 +153,8 @@ def _sheet_lines(sheet: Any, path: Path) -> Iterator[tuple[int, Sequence[Any]]]:
         if not row:
             yield number, ()
             continue
-        if (count := count + len(row)) > most_cells:
-            raise limits.too_many(path, most_cells, "cells")
+        if (count := count + len(row)) > most_values:
+            raise limits.too_many(path, most_values, "values")
         cells = [None if cell is EMPTY_CELL else _shown(cell) for cell in row]
         length = sum(len(cell) for cell in filter(None, cells) if isinstance(cell, str))
         if length > MOST_ROW_CHARS:
