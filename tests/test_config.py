@@ -76,7 +76,7 @@ def test_a_sweeps_settings_reach_dvc_as_they_are(tmp_path):
     assert load_params(path) == validate(edited)
 
 
-ODD_TEXTS = ["${x}", "${", "???", "C:\\new\\", 'it\'s "so"', "a: b # c", "{question}", "*x", "2027-01-04", "=", "- a"]
+ODD_TEXTS = ["${x}", "${", "???", "C:\\new\\", 'it\'s "so"', "a: b # c", "{question}", "*x", "2027-01-04", "=", "---"]
 
 
 @pytest.mark.parametrize("key", ["user.note", "user.a:b c", "prompt.system", "tracking.experiment"])

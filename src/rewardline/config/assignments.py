@@ -13,7 +13,7 @@ from rewardline.errors import RewardlineError
 _VERBATIM = ("prompt.answer_marker", "prompt.system")
 _REWARD = re.compile(r"([^:]+:\w+)(?:\.(.+))?")
 _QUOTED = re.compile(r"""\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')\s*""", re.DOTALL)
-_BARE_WORD = re.compile(r"\s*[\w.+~-]*\s*")
+_BARE_WORD = re.compile(r"\s*[\w.+-]+\s*")
 
 
 def key_path(key: str) -> list[str]:
@@ -65,7 +65,9 @@ def _value(key: str, text: str) -> Any:
         raise
     if not (is_text or is_free) or _QUOTED.fullmatch(text):
         return value
-    if _BARE_WORD.fullmatch(text) and (value is None or (is_free and isinstance(value, int | float))):
+    if text.strip().lower() in ("", "~", "null"):
+        return value
+    if is_free and isinstance(value, int | float) and _BARE_WORD.fullmatch(text):
         return value
     is_list = isinstance(value, list) and text.lstrip().startswith("[") and text.rstrip().endswith("]")
     is_mapping = isinstance(value, dict) and text.lstrip().startswith("{") and text.rstrip().endswith("}")

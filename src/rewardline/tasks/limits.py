@@ -102,16 +102,18 @@ def _check_parquet_rows(path: Path, columns: list[Any], chunks: list[list[Any]],
     import numpy as np
     import pyarrow.parquet as pq
 
-    batch_rows, as_dictionary = 8192, []
+    # Whole groups where possible: Arrow copies a growing dictionary into every batch.
+    batch_rows, as_dictionary = max(1, rows), []
     batch_bytes = max(2**25, 256 * path.stat().st_size)
     for at, column in enumerate(columns):
         if column.physical_type != "BYTE_ARRAY":
             continue
-        if not any(encoding.startswith("DELTA") for chunk in chunks[at] for encoding in chunk.encodings):
-            as_dictionary.append(at)
-        else:  # Arrow cannot read these as a dictionary, and each value may be as long as its whole chunk
+        encodings = " ".join(encoding for chunk in chunks[at] for encoding in chunk.encodings)
+        if "DELTA" in encodings:  # Arrow cannot read it as a dictionary, and a value may be as long as its chunk
             most_bytes = sum(chunk.total_uncompressed_size * chunk.num_values for chunk in chunks[at])
             batch_rows = min(batch_rows, max(1, batch_bytes * rows // max(1, most_bytes)))
+        elif "DICTIONARY" in encodings:
+            as_dictionary.append(at)
     file = pq.ParquetFile(path, read_dictionary=as_dictionary)
     number = total = 0
     # One group at a time, since Arrow cannot join the dictionaries of a nested column.
