@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, Workspace
 
-from rewardline.config.assignments import parse_grid
-from rewardline.config.loading import load_params, parse_assignments, parse_value, validate, with_settings
+from rewardline.config.assignments import parse_assignments, parse_grid
+from rewardline.config.loading import load_params, parse_value, validate, with_settings
 from rewardline.errors import RewardlineError
 from rewardline.pipeline import edits
 from rewardline.pipeline.experiment import overrides
@@ -158,7 +158,10 @@ def test_any_text_reaches_an_experiment_and_survives_dvc_repro(tmp_path):
 def test_a_typo_stops_both_ways_in_and_changes_nothing(fresh):
     before = (fresh / "params.yaml").read_text()
     assert "Did you mean grpo.max_steps" in fresh.rewardline("run", "--set", "grpo.max_step=3", ok=False)
+    assert "holds a secret" in fresh.rewardline("run", "--set", "user.api_key=abc123", ok=False)
     assert (fresh / "params.yaml").read_text() == before
+    (fresh / "params.yaml").write_text(before + "user: {api_key: abc123}\n")
+    assert "holds a secret" in fresh.dvc("repro", ok=False) and not (fresh / "dvc.lock").exists()
     (fresh / "params.yaml").write_text(before.replace("max_steps", "max_step"))
     assert "Did you mean grpo.max_steps" in fresh.dvc("repro", ok=False)
 

@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from openpyxl.xml.constants import SHARED_STRINGS
 
-from rewardline.config.loading import load_params, parse_assignments
+from rewardline.config.assignments import parse_assignments
+from rewardline.config.loading import load_params
 from rewardline.errors import RewardlineError
 from rewardline.pipeline.sweep import sweep
 from rewardline.tasks import limits, tables

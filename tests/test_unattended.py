@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,6 +24,7 @@ from test_pipeline import assert_complete
 
 from rewardline.processes import identify
 from rewardline.storage import write_record
+from rewardline.tracking.registry import Registry
 from rewardline.types import digest
 
 # With weight 0 it changes nothing, but holds GRPO at the step that the file `pause` names. Inside the workspace, that
@@ -31,6 +33,11 @@ PAUSE = """import pathlib, time
 def pause(completions, trainer_state, **_):
     while pathlib.Path("../pause").read_text() == str(trainer_state.global_step):
         time.sleep(0.05)
+    return [0.0] * len(completions)
+"""
+TELLING = """import os, keys
+def telling(completions, **_):
+    print(open("words" + ".txt").read(), keys.JUDGE, os.environ["AWS_SECRET_ACCESS_KEY"])
     return [0.0] * len(completions)
 """
 
@@ -192,10 +199,17 @@ def test_the_flow_deploys_to_a_work_pool_and_ends_the_runs_that_died(workspace, 
     write_record(workspace / f".rewardline/flow-runs/{dead}.json", identify() | {"boot": "the one before"})
     write_record(workspace / f".rewardline/flow-runs/{alive}.json", identify())
     run = fetch(start, {})["id"]
-    output = workspace.call("prefect", "worker", "start", "--pool", "pool", "--type", "process", "--run-once")
+    work = ["prefect", "worker", "start", "--pool", "pool", "--type", "process", "--run-once"]
+    output = workspace.call(*work)
     states = [fetch(f"{api}/flow_runs/{one}")["state_type"] for one in (run, dead, alive, starting)]
     assert states == ["COMPLETED", "CRASHED", "RUNNING", "RUNNING"], output
     assert len(workspace.runs()) == 1, "nothing changed, so nothing ran"
+
+    workspace.env["MLFLOW_REGISTRY_URI"] = f"http://127.0.0.1:{free_port()}"
+    run = fetch(start, {})["id"]
+    workspace.call(*work)
+    state = fetch(f"{api}/flow_runs/{run}")["state"]
+    assert state["type"] == "FAILED" and "promotion could not be judged" in state["message"]
 
 
 @pytest.fixture
@@ -226,7 +240,7 @@ def postgres():
     shutil.rmtree(folder)
 
 
-def test_a_team_shares_results_through_an_outage(workspace, postgres, tmp_path, request):
+def test_a_team_shares_results_through_an_outage(workspace, postgres, tmp_path, request, monkeypatch):
     servers, secret = Workspace(tmp_path), "s3cr3t-word"
     request.addfinalizer(servers.stop_started)
     s3, tracking = f"http://127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
@@ -238,7 +252,12 @@ def test_a_team_shares_results_through_an_outage(workspace, postgres, tmp_path, 
         "AWS_EC2_METADATA_DISABLED": "true",
     }
 
-    workspace.set(grpo__seed=5)
+    with (workspace / ".gitignore").open("a") as ignored:
+        ignored.write("keys.py\n")
+    (workspace / "keys.py").write_text(keys := "JUDGE = 'open sesame'\n")
+    (workspace / "telling.py").write_text(TELLING)
+    (workspace / "words.txt").write_text("Judged with")
+    workspace.set(grpo__seed=5, **{"rewards.telling.py:telling": 0.0})
     printed = workspace.dvc("repro")
     assert "The record is kept" in printed
     servers.env |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -271,12 +290,21 @@ def test_a_team_shares_results_through_an_outage(workspace, postgres, tmp_path, 
     clone = Workspace(tmp_path / "clone")
     clone.env = workspace.env
     clone.dvc("pull")
+    (clone / "keys.py").write_text(keys)
     assert clone.weights() == workspace.weights()
     assert (clone / "reports/report.html").read_bytes() == (workspace / "reports/report.html").read_bytes()
     assert "Everything is up to date" in clone.rewardline("status")
     assert "already" in clone.rewardline("promote")
     assert secret not in printed + str(run.data)
-    assert not [path for path in workspace.path.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
+    assert "Judged with [hidden] [hidden]" in (workspace / "reports/report.html").read_text()
+    stored = (path for folder in (workspace.path, tmp_path / "mlartifacts") for path in folder.rglob("*"))
+    telling = [path.name for path in stored if path.is_file() and re.search(b"s3cr3t|sesame", path.read_bytes())]
+    assert telling == ["keys.py"]
+
+    monkeypatch.chdir(clone.path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", workspace.env["MLFLOW_TRACKING_URI"])
+    registry = Registry("rewardline", "from-a-folder")
+    assert registry.fetch(registry.register(Path("adapters/sft"), None, {})).is_dir()
 
 
 def test_two_hosts_make_one_process_s_update_and_a_dead_rank_ends_the_job(workspace):

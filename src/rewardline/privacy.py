@@ -74,8 +74,12 @@ def redact(text: str) -> str:
         return text
     known = _known()
     text = _pattern(known.secrets | known.texts).sub(HIDDEN, text)
-    text = _URL_PARAMETER.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub("", text))
-    return _KNOWN_KEY.sub(HIDDEN, text)
+    return _KNOWN_KEY.sub(HIDDEN, without_logins(text))
+
+
+def without_logins(text: str) -> str:
+    """For addresses."""
+    return _URL_PARAMETER.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub("", text))
 
 
 def without_secrets(text: str) -> str:

@@ -193,7 +193,8 @@ def compare(
 
 
 def _params(settings: list[str] | None, rewards: list[str] | None) -> "Params":
-    from rewardline.config.loading import parse_assignments, parse_value, validate, with_settings
+    from rewardline.config.assignments import parse_assignments
+    from rewardline.config.loading import parse_value, validate, with_settings
 
     changes: dict[str, Any] = {"rewards": dict.fromkeys(rewards, 1.0)} if rewards else {}
     return validate(

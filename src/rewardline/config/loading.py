@@ -10,7 +10,6 @@ from ruamel.yaml.comments import CommentedMap
 
 from rewardline.config import yaml_text
 from rewardline.config.assignments import key_path
-from rewardline.config.assignments import parse_assignments as parse_assignments
 from rewardline.config.rewards import RewardsOnly, RewardSpec
 from rewardline.config.schema import Params
 from rewardline.errors import RewardlineError, suggest

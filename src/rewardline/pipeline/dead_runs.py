@@ -19,8 +19,8 @@ from filelock import FileLock, Timeout
 
 from rewardline import layout, processes
 from rewardline.pipeline import lock
+from rewardline.privacy import redact
 from rewardline.storage import read_if_present, write_record
-from rewardline.tracking.store import redact
 
 FLOW = "rewardline"
 LABEL = "rewardline.marked"

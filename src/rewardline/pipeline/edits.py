@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rewardline import layout, sources
+from rewardline import layout, privacy, sources
 from rewardline.config.assignments import key_path
 from rewardline.config.loading import parse_value, validate, with_settings
 from rewardline.errors import RewardlineError, suggest
@@ -13,9 +13,10 @@ from rewardline.errors import RewardlineError, suggest
 def checked(settings: Mapping[str, Any]) -> str:
     """The text of `params.yaml` with these settings. A mistyped key can pass for a reward, so its code must exist."""
     text = with_settings(layout.PARAMS, settings)
+    edited = parse_value(text, str(layout.PARAMS))
+    privacy.refuse_secrets(edited)
     if any(key_path(key)[0] == "rewards" for key in settings):
-        rewards = validate(parse_value(text, str(layout.PARAMS))).rewards
-        for spec in rewards.values():
+        for spec in validate(edited).rewards.values():
             if not spec.is_built_in:
                 _check_defined(spec.function)
     return text

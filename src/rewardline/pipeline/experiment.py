@@ -12,17 +12,22 @@ from rewardline import console, layout, processes, sources
 from rewardline.config.assignments import key_path
 from rewardline.config.loading import parse_value, validate, with_settings
 from rewardline.pipeline import graph, workspace
-from rewardline.storage import write_text
+from rewardline.stages import inputs
+from rewardline.storage import read_if_present, write_text
 
 
 def run(name: str, settings: dict[str, Any]) -> bool:
     text = with_settings(layout.PARAMS, settings)
     edited = parse_value(text, "params.yaml")
     params = validate(edited)
-    # The temporary copy holds only what git tracks, and a new reward file is often not added yet.
+    # The temporary copy holds only what git tracks, and a new reward file, or one that it reads, is often not added.
     references = [params.task, *params.turns.tools, *(spec.function for spec in params.rewards.values())]
     code = sources.snapshot(reference for reference in references if ".py:" in reference)
-    untracked = workspace.git(Path(), "ls-files", "-z", "--others", "--", "dvc.lock", *code).stdout.split("\0")[:-1]
+    needed = {"dvc.lock", *code, *inputs.digests("grpo", code)}
+    for path in layout.SETTINGS.glob("*.json"):
+        needed.update(read_if_present(path).get("inputs", ()))
+    listed = workspace.git(Path(), "ls-files", "-z", "--others", "--", *needed - {"."}).stdout
+    untracked = listed.split("\0")[:-1]
     with graph.repository() as repo:
         options = {"name": name, "tmp_dir": True, "copy_paths": untracked}
         if _hydra_gives(edited, for_hydra := overrides(edited, settings)):

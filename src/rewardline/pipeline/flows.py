@@ -18,12 +18,13 @@ from pydantic import JsonValue, ValidationError
 from tabulate import tabulate
 
 from rewardline import console, layout, privacy, processes
-from rewardline.config.loading import load_params, with_settings
+from rewardline.config.loading import load_params
 from rewardline.errors import RewardlineError, UnreachableError
-from rewardline.pipeline import admission, graph, lock, promotion, stage, summary
+from rewardline.pipeline import admission, edits, graph, lock, promotion, stage, summary
 from rewardline.records.progress import duration
 from rewardline.storage import read_if_present, write_text
 from rewardline.tracking.journal import FAILED, KILLED
+from rewardline.tracking.registry import Registry
 from rewardline.types import digest
 
 RETRY_SECONDS = [2.0, 8.0]
@@ -44,36 +45,42 @@ def pipeline(
     started = time.monotonic()
     admission.admit(workspace)
     with contextlib.chdir(workspace):
-        with_settings(layout.PARAMS, settings or {})
+        edits.checked(settings or {})
         with lock.running():
             admission.clear_up()
             if settings:
-                write_text(layout.PARAMS, with_settings(layout.PARAMS, settings))
+                write_text(layout.PARAMS, edits.checked(settings))
             registry = promotion.registry_of(load_params())
             for name in graph.stages():
                 # Called directly: a cancellation does not reach a submitted task.
                 run_stage.with_options(name=name)(name)
             if not layout.VERDICT.exists():
                 return
-            _commit_settings()
-            lines, unjudged = summary.verdict_lines(), None
-            try:
-                lines += [promote_adapter(registry)] if promote else []
-            except RewardlineError as error:
-                # Whoever started a run by hand reads that MLflow is down. Nobody reads a scheduled run that succeeds.
-                if isinstance(error, UnreachableError) and deployment.id is None:
-                    lines.append(f"Promotion waits for the next run or `rewardline promote`. {error}")
-                else:
-                    unjudged = type(error)(f"The promotion could not be judged. {error}")
-            if push:
-                push_outputs()
-            header, *rows = summary.arm_rows()
-            markdown = "\n\n".join([f"**{lines[0]}**", *lines[1:], tabulate(rows, header, "github")])
-            create_markdown_artifact(markdown, key="verdict", description=lines[0])
-            closing = [*summary.places(), f"Took {duration(time.monotonic() - started)}."]
-            _say("\n".join(["", console.table([header, *rows]), "", *lines, "", *closing]))
-            if unjudged:
-                raise unjudged
+            graph.commit_outputs("configure")  # a stage may have added to its settings file, which a push must have
+            _finish(registry if promote else None, push, started)
+
+
+def _finish(registry: Registry | None, push: bool, started: float) -> None:
+    """Promote, push and give the verdict. A promotion that could not be judged fails the run only after the rest."""
+    lines, unjudged = summary.verdict_lines(), None
+    try:
+        if registry:
+            lines.append(promote_adapter(registry))
+    except RewardlineError as error:
+        # Whoever starts a run by hand reads that MLflow is down. Nobody reads a scheduled run that succeeds.
+        if isinstance(error, UnreachableError) and deployment.id is None:
+            lines.append(f"Promotion waits for the next run or `rewardline promote`. {error}")
+        else:
+            unjudged = type(error)(f"The promotion could not be judged. {error}")
+    if push:
+        push_outputs()
+    header, *rows = summary.arm_rows()
+    markdown = "\n\n".join([f"**{lines[0]}**", *lines[1:], tabulate(rows, header, "github")])
+    create_markdown_artifact(markdown, key="verdict", description=lines[0])
+    closing = [*summary.places(), f"Took {duration(time.monotonic() - started)}."]
+    _say("\n".join(["", console.table([header, *rows]), "", *lines, "", *closing]))
+    if unjudged:
+        raise unjudged
 
 
 def deployment_options(workspace: Path, cron: str | None, timezone: str) -> dict[str, Any]:
@@ -135,7 +142,7 @@ def run_stage(name: str) -> Any:
 
 
 @task(name="promote", cache_policy=NO_CACHE, persist_result=False)
-def promote_adapter(registry: Any) -> str:
+def promote_adapter(registry: Registry) -> str:
     try:
         return promotion.promote_run(registry)
     except RewardlineError as error:
@@ -149,16 +156,6 @@ def push_outputs() -> None:
             _say(f"push: {count} files")
     except RewardlineError as error:
         raise RewardlineError(privacy.redact(str(error))) from None
-
-
-def _commit_settings() -> None:
-    """A stage may add to its settings file. Without this, `dvc push` would send the file as `configure` left it."""
-    with graph.repository() as repo, repo.lock:
-        configure = repo.stage.get_target("configure")
-        if configure.changed_outs():
-            configure.save_outs()
-            configure.commit()
-            configure.dump(update_pipeline=False)
 
 
 def _say(text: str) -> None:

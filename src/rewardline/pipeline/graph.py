@@ -56,6 +56,16 @@ def restore(name: str) -> None:
         repo.checkout(targets=[name], force=True, allow_missing=True)
 
 
+def commit_outputs(name: str) -> None:
+    """Record a stage's outputs as they are now. Unlike `dvc commit`, this leaves the record of its inputs alone."""
+    with repository() as repo, repo.lock:
+        stage = repo.stage.get_target(name)
+        if stage.changed_outs():
+            stage.save_outs()
+            stage.commit()
+            stage.dump(update_pipeline=False)
+
+
 def push() -> int | None:
     """How many files went to the default remote; None if there is none."""
     with repository() as repo:

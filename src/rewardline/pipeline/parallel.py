@@ -71,7 +71,7 @@ def _serve(job: Path, host: int) -> None:
     heard: dict[int, tuple[Any, float]] = dict.fromkeys(set(range(hosts)) - {host}, ({}, time.monotonic()))
     try:
         while any(codes := [child.poll() for child in children]) or None in codes:
-            write_record(job / f"host-{host}.json", {"beat": time.time()})
+            write_record(job / f"host-{host}.json", {"beat": time.time()}, durable=False)
             failure = read_if_present(job / "failure.json").get("error")
             if failure or any(codes):
                 raise RewardlineError(failure or f"A process on host {host} died; the exit codes are {codes}.")

@@ -16,8 +16,8 @@ from filelock import FileLock
 from rewardline import console, layout, processes
 from rewardline.errors import RewardlineError
 from rewardline.network import SameOriginOnly, answers, listen
+from rewardline.privacy import redact
 from rewardline.storage import read_if_present, write_record
-from rewardline.tracking.store import redact
 
 START_SECONDS = 180
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rewardline import interrupt, layout, processes
+from rewardline import interrupt, layout, privacy, processes
 from rewardline.config.loading import load_params
 from rewardline.errors import RewardlineError
 from rewardline.network import answers, listen
@@ -40,7 +40,10 @@ def schedule(cron: str, timezone: str, port: int) -> None:
         dead_runs.keep_settling()
         if alone:
             _pause_former_deployment(options["name"])
-        print(f"Serving rewardline/{options['name']} at {cron!r} ({timezone}) on {store.redact(url)}", flush=True)
+        print(
+            f"Serving rewardline/{options['name']} at {cron!r} ({timezone}) on {privacy.without_logins(url)}",
+            flush=True,
+        )
         os.environ["REWARDLINE_SCHEDULER"] = json.dumps(processes.identify())  # its runs end when it does
         options["global_limit"] = options.pop("concurrency_limit")
         pipeline.serve(limit=MOST_FLOW_PROCESSES, print_starting_message=False, **options)
@@ -76,12 +79,12 @@ def ui(mlflow_port: int, prefect_port: int, browser: bool) -> None:
     leftovers.discard_torn_records()
     sync_pending()
     with ExitStack() as stack:
-        mlflow_url, server = store.redact(store.uri()), None
+        mlflow_url, server = privacy.without_logins(store.uri()), None
         if not mlflow_url.startswith("http"):
             with store.connected():  # creates the store, if no run has yet
                 mlflow_url, server = _start_mlflow(mlflow_port)
             stack.callback(processes.stop, server)
-        prefect_url = store.redact(
+        prefect_url = privacy.without_logins(
             stack.enter_context(prefect_api(lasting=True, port=prefect_port)).removesuffix("/api")
         )
         dead_runs.settle()

@@ -2,7 +2,7 @@
 
 import json
 
-from rewardline import layout
+from rewardline import layout, privacy
 from rewardline.storage import read_if_present, read_record
 from rewardline.tracking import store
 from rewardline.tracking.journal import Journal
@@ -32,5 +32,5 @@ def places() -> list[str]:
     return [
         f"Report:   {layout.REPORT.resolve()}",
         f"Adapters: {layout.ADAPTERS.resolve()}",
-        f"MLflow:   {f'run {run_id}' if run_id else 'not sent yet'} in {store.redact(store.uri())} (`rewardline ui`)",
+        f"MLflow:   {f'run {run_id}' if run_id else 'not sent yet'} in {privacy.without_logins(store.uri())} (`rewardline ui`)",
     ]

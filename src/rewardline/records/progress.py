@@ -29,7 +29,8 @@ class Progress:
         since, before = self.marks[len(self.marks) > 2]  # the first stretch includes starting up
         left = (self.total - done) * (now - since) / (done - before)
         if self.file:
-            write_record(self.file, {"name": self.name, "done": done, "total": self.total, "ends": time.time() + left})
+            record = {"name": self.name, "done": done, "total": self.total, "ends": time.time() + left}
+            write_record(self.file, record, durable=False)
         if now - self.printed >= PRINT_SECONDS or finished:
             self.printed = now
             parts = [f"{self.name} {done}/{self.total}", detail, "" if finished else f"{duration(left)} left"]

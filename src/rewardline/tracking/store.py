@@ -52,10 +52,6 @@ def is_private_registry() -> bool:
     return is_local() and registry_uri() == uri()
 
 
-def redact(text: str) -> str:
-    return re.sub(r"(?i)(?<=://)[^/\s]*@|(?<=password=)[^&\s]+", "", text)
-
-
 @contextmanager
 def connected() -> Iterator[Any]:
     """An MlflowClient. Whatever goes wrong becomes a short error without credentials."""

@@ -70,7 +70,7 @@ def _log_settings(client: Any, run: Any, record: dict[str, Any], machines: dict[
     # A parameter can never change, and a stopped run may go on elsewhere. Until the end, tags name the machine.
     settled = record["params"] | (machines if record["status"] == FINISHED else {})
     params = [
-        Param(_safe(name), store.redact(value if isinstance(value, str) else json.dumps(value))[:6000])
+        Param(_safe(name), privacy.without_logins(value if isinstance(value, str) else json.dumps(value))[:6000])
         for name, value in settled.items()
         if _safe(name) not in run.data.params
     ]
