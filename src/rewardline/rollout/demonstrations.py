@@ -28,9 +28,10 @@ def sft_row(example: Example, task: Task, chat: Chat, toolbox: Toolbox) -> dict[
     """With tools, `turns` cuts the completion into the model's parts and, between them, the tools'."""
     prompt = chat.render(task.messages(example))
     texts, calls = _script(example, task, toolbox)
-    if chat.thinking and len(texts) == 1 and "<think>" not in texts[0]:
-        steps, _, answer = texts[0].rpartition("\n")
-        texts = [f"<think>\n{steps}\n</think>\n\n{answer}"]
+    if chat.thinking and not any("<think>" in text for text in texts):
+        texts = _as_thoughts(texts, task.state(task.right_answer(example)))
+    elif calls and not chat.thinking and not chat.speaks_beside_calls:
+        texts = [*[""] * len(calls), "".join(texts)]  # the working waits for the last turn
     turns: list[str] = []
     for text, (name, arguments) in zip(texts, calls, strict=False):
         opened: dict[str, Any] = {}
@@ -62,6 +63,15 @@ def tokenize(rows: list[dict[str, Any]], chat: Chat) -> list[dict[str, list[int]
             )
         examples.append({"input_ids": input_ids, "labels": labels})
     return examples
+
+
+def _as_thoughts(texts: list[str], stated: str) -> list[str]:
+    """The working moves into each turn's thought. Only the answer, which may take several lines, stays outside."""
+    *calling, last = texts
+    answer = stated if last.endswith(stated) else last.rpartition("\n")[2]
+    thoughts = [text.removesuffix("\n") for text in (*calling, last.removesuffix(answer))]
+    turns = [f"<think>\n{thought}\n</think>\n\n" for thought in thoughts]
+    return [*turns[:-1], turns[-1] + answer]
 
 
 def _script(example: Example, task: Task, toolbox: Toolbox) -> tuple[list[str], list[tuple[str, dict[str, Any]]]]:

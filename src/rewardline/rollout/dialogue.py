@@ -45,7 +45,8 @@ class Dialogue:
             turn.calls = [self._call(*request) for request in requests[:MOST_CALLS_PER_TURN]]
             if len(requests) > MOST_CALLS_PER_TURN:
                 turn.calls.append(Call("", "", f"Error: at most {MOST_CALLS_PER_TURN} calls per turn", "malformed"))
-            self.lead = self.chat.reply("tool", [call.reply for call in turn.calls], turn.calls[0].name)
+            replies, names = [call.reply for call in turn.calls], [call.name for call in turn.calls]
+            self.lead = self.chat.reply("tool", replies, names)
         else:
             self.first_grade = self.first_grade or self.grade()
             turn.feedback, self.attempt, self.submitted = TRY_AGAIN, [], Grade(False)
