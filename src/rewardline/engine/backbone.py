@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
@@ -33,16 +34,25 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, model: nn.Module) -> "Shape":
-        config = model.config.get_text_config()
-        heads = config.num_attention_heads
+        """Exact for the fast path's architectures. For others it only sizes batches, so an estimate will do."""
+        config = model.config.get_text_config(decoder=True)
+        embedding = model.get_input_embeddings().weight
+
+        def size(name: str, default: int) -> int:
+            """A recurrent model has no heads, and some models give a size for each layer."""
+            layers = config.per_layer_config if config.is_heterogeneous else [config]
+            values = np.concatenate([np.ravel(getattr(layer, name, None) or 0) for layer in layers])
+            return int(values.max()) if values.max() > 0 else default
+
+        hidden, heads = size("hidden_size", embedding.shape[1]), size("num_attention_heads", 1)
         return cls(
-            config.num_hidden_layers,
-            config.hidden_size,
-            getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
+            size("num_hidden_layers", 1),
+            hidden,
+            size("intermediate_size", 4 * hidden),
             heads,
-            getattr(config, "num_key_value_heads", None) or heads,
-            getattr(config, "head_dim", None) or config.hidden_size // heads,
-            config.vocab_size,
+            size("num_key_value_heads", heads),
+            size("head_dim", hidden // heads),
+            size("vocab_size", embedding.shape[0]),
         )
 
     @property
