@@ -5,15 +5,18 @@ from pathlib import Path
 
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
+from safetensors import SafetensorError
 from torch import nn
 
-from rewardline import layout
 from rewardline.card import Card
 from rewardline.config.schema import Lora, Model, Runtime
 from rewardline.engine import hardware
 from rewardline.errors import RewardlineError
+from rewardline.policy.adapters import add_adapter, load_adapter
 from rewardline.policy.chat import Chat
+from rewardline.policy.files import model_folder, offline, unloadable
+from rewardline.policy.fitness import check_reloadable, check_trainable
 
 COMPILE_FROM_PARAMETERS = 50_000_000
 
@@ -54,27 +57,27 @@ def load_policy(
     transformers.logging.disable_progress_bar()
     machine = hardware.detect(runtime.device, runtime.precision, memory_gb=runtime.memory_gb)
     is_adapter = weights is not None and (weights / "adapter_config.json").is_file()
-    is_whole = weights is not None and not is_adapter
     if train and weights and train.enabled != is_adapter:
         raise RewardlineError(f"lora.enabled must be {str(is_adapter).lower()} to continue from {weights}.")
+    folder = weights if weights and not is_adapter else model_folder(base)
+    # An update is far below one bf16 step, so weights that are trained stay in float32.
+    dtype = torch.float32 if train and not train.enabled else machine.dtype
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            weights if is_whole else layout.locate(base.name),
-            revision=None if is_whole else base.revision,
-            # An update is far below one bf16 step, so weights that are trained stay in float32.
-            dtype=torch.float32 if train and not train.enabled else machine.dtype,
-        ).to(machine.device)
+        with offline():  # transformers looks there for some architectures' kernels
+            model = _load(base, folder, dtype).to(machine.device)
+            _stop_as_in_rollouts(model, chat)
+            if weights and is_adapter:
+                model = load_adapter(model, weights, trainable=train is not None)
+            elif train and train.enabled:
+                model = add_adapter(model, train, seed)
+            elif train:
+                check_reloadable(model, base.name)
+            else:
+                model.requires_grad_(False)
+            if train or weights is None:
+                check_trainable(model, chat, machine, base.name)
     except torch.OutOfMemoryError:
         raise RewardlineError("The model does not fit the GPU. Choose a smaller model.name.") from None
-    except (OSError, ValueError) as error:
-        raise RewardlineError(f"model.name: {base.name} cannot be loaded. {str(error)[:300]}") from None
-
-    if is_adapter:
-        model = PeftModel.from_pretrained(model, weights, is_trainable=train is not None)
-    elif train and train.enabled:
-        model = _add_adapter(model, train, seed)
-    elif not train:
-        model.requires_grad_(False)
 
     if runtime.compile and not hardware.has_compiler():
         raise RewardlineError("runtime.compile needs a C++ compiler, and there is none. Install g++.")
@@ -83,11 +86,19 @@ def load_policy(
     return Policy(model, chat, machine, runtime.fast)
 
 
-def _add_adapter(model: nn.Module, lora: Lora, seed: int) -> nn.Module:
-    layers = {name for name, module in model.named_modules() if module is not model.get_output_embeddings()}
-    for target in [] if isinstance(lora.target_modules, str) else lora.target_modules:
-        if not any(name == target or name.endswith(f".{target}") for name in layers):
-            raise RewardlineError(f"lora.target_modules: the model has no layer {target} that can be adapted.")
-    torch.manual_seed(seed)
-    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.target_modules, task_type="CAUSAL_LM")
-    return get_peft_model(model, config)
+def _load(base: Model, folder: Path, dtype: torch.dtype) -> nn.Module:
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise unloadable(base, error) from None
+
+
+def _stop_as_in_rollouts(model: nn.Module, chat: Chat) -> None:
+    """Plain `generate` on a saved model knows only the stop tokens of its generation configuration."""
+    config = getattr(model, "generation_config", None) or transformers.GenerationConfig()
+    try:
+        config.validate(strict=True)
+    except ValueError:  # it loads with a warning, but could not be saved
+        config = transformers.GenerationConfig()
+    config.eos_token_id = sorted(chat.stop_ids)
+    model.generation_config = config

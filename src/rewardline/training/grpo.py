@@ -217,7 +217,7 @@ def _config(job: GrpoJob) -> GRPOConfig:
         epsilon_high=settings.clip_high + (settings.loss == "cispo"),  # CISPO takes the bound itself
         scale_rewards=settings.scale_rewards,
         pad_to_multiple_of=None,
-        model_init_kwargs={"revision": job.card.model.revision} if settings.kl else None,
+        router_aux_loss_coef=0.0,  # a mixture of experts' balancing loss needs router logits, which no scorer returns
     )
 
 

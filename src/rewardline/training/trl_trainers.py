@@ -3,6 +3,7 @@
 A step is one batch, which the scorer splits into as many passes as memory needs.
 """
 
+import copy
 import time
 from collections.abc import Callable
 from itertools import chain, zip_longest
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from trl import GRPOTrainer, SFTTrainer
 
@@ -17,6 +19,7 @@ from rewardline import interrupt
 from rewardline.engine import ranks
 from rewardline.engine.scoring import Row, Scorer
 from rewardline.errors import RewardlineError
+from rewardline.policy.adapters import has_fused_experts
 from rewardline.rollout.demonstrations import IGNORED
 from rewardline.types import Episode
 
@@ -68,8 +71,18 @@ class PackedSteps:
     def save_checkpoint(self) -> None:
         self._save_checkpoint(self.model, None)  # type: ignore[attr-defined]
 
+    def _save(self, output_dir: str, state_dict: Any = None) -> None:
+        """Left to decide for itself whether to save the embeddings, PEFT asks the Hub about the base model."""
+        if isinstance(self.model, PeftModel):
+            self.model.save_pretrained(output_dir, save_embedding_layers=False)
+        else:
+            super()._save(output_dir, state_dict)  # type: ignore[misc]
+
     def create_model_card(self, *_: Any, **__: Any) -> None:
         """TRL would write one at every checkpoint."""
+
+    def _send_telemetry(self) -> None:
+        """The switch in the environment comes too late in a program that imported transformers first."""
 
     def store_flos(self) -> None:
         """It waits for the other processes, and the first must be able to save a checkpoint by itself."""
@@ -99,8 +112,15 @@ class PackedSFTTrainer(PackedSteps, SFTTrainer):
 class PackedGRPOTrainer(PackedSteps, GRPOTrainer):
     reference_scorer: Scorer
 
-    def __init__(self, batches: Batches, **options: Any) -> None:
-        super().__init__(reward_funcs=_given_reward, rollout_func=self._roll_out, **options)
+    def __init__(self, batches: Batches, model: nn.Module, args: Any, **options: Any) -> None:
+        # TRL would load a whole model's reference again by name and spread it over every GPU, and PEFT fails to copy
+        # an adapter beside fused experts. While beta is 0, TRL makes no reference.
+        beta, reference = args.beta, None
+        if beta and (not isinstance(model, PeftModel) or has_fused_experts(model)):
+            args.beta, reference = 0.0, _frozen_copy(model)
+        super().__init__(model, args, reward_funcs=_given_reward, rollout_func=self._roll_out, **options)
+        self.beta = args.beta = beta
+        self.ref_model = reference
         self.batches = batches
         self.given_logprobs: Tensor | None = None
 
@@ -190,6 +210,12 @@ class PackedGRPOTrainer(PackedSteps, GRPOTrainer):
         batch = super()._generate_and_score_completions(inputs)
         self.batches.record(list(chain(*ranks.gather([batch["advantages"].tolist()]))))
         return batch
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    """On the model's own device. It shares the weights that are not trained."""
+    shared = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
+    return copy.deepcopy(model, shared).requires_grad_(False).eval()
 
 
 def _given_reward(reward: list[float | None], **_: Any) -> list[float | None]:
