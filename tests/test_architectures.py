@@ -10,7 +10,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from rewardline import Example, evaluate, train
+from rewardline.card import Card
+from rewardline.config.loading import validate
 from rewardline.errors import RewardlineError
+from rewardline.policy.chat import Chat
+from rewardline.policy.model import load_policy
+from rewardline.training.sft import train_sft
 
 EXAMPLES = [Example("1 + 2?", "3"), Example("And what is 2 + 2 now?", "4")]
 REWARDS = {"odd": lambda completions, completion_ids, **_: [ids[0] % 2 for ids in completion_ids]}
@@ -98,3 +103,15 @@ def test_a_whole_models_reference_is_a_copy_beside_it(tiny, tmp_path, monkeypatc
     for ours, reference in zip(trainer.model.parameters(), trainer.ref_model.parameters(), strict=True):
         assert torch.equal(ours, reference) and ours.device == reference.device
         assert ours.data_ptr() != reference.data_ptr() and not reference.requires_grad
+
+
+def test_a_whole_mixture_of_experts_resumes_with_its_experts(tiny, tmp_path):
+    base = write_model(tiny, tmp_path / "base", "mixtral")
+    params = validate({"model": {"name": str(base)}, "lora": {"enabled": False}, "sft": {"warmup_steps": 0}})
+    card = Card(model=params.model, task=params.task, prompt=params.prompt, turns=params.turns)
+    weights = []
+    for _ in ("trained", "resumed"):
+        policy = load_policy(params.model, Chat(params.model), params.runtime, None, params.lora)
+        train_sft(policy, [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}], params, card, tmp_path)
+        weights.append(policy.model.state_dict())
+    torch.testing.assert_close(*weights, atol=0, rtol=0)

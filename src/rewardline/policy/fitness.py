@@ -50,11 +50,8 @@ def _fault(model: nn.Module, tokens: Tensor, hardware: Hardware) -> str | None:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()  # some models scale it in place
 
-    with (
-        model.get_input_embeddings().register_forward_hook(watch),
-        torch.enable_grad(),
-        torch.autocast(hardware.device.type, hardware.dtype, enabled=hardware.dtype != torch.float32),
-    ):
+    autocast = torch.autocast(hardware.device.type, hardware.dtype, enabled=hardware.dtype != torch.float32)
+    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad(), autocast:
         logits = model(input_ids=tokens, use_cache=False).logits
         if logits.shape[:-1] != tokens.shape:
             return "it does not predict one token at each position"
@@ -62,6 +59,8 @@ def _fault(model: nn.Module, tokens: Tensor, hardware: Hardware) -> str | None:
         loss = logits[0, :half].float().logsumexp(-1).sum()
     # Comparing logits would need a tolerance for rounding. The gradient of a token that is not seen is zero.
     influence = torch.autograd.grad(loss, embedded[0])[0].flatten(0, -2).abs().sum(-1)
+    with torch.no_grad(), autocast:  # a model that keeps its last state would hold on to the graph
+        model(input_ids=tokens, use_cache=False)
     if not (loss.isfinite() and influence.isfinite().all()):
         return "its output or its gradient is not finite"
     if influence[half:].sum() > 1e-6 * influence.sum():

@@ -88,9 +88,12 @@ def load_policy(
 
 def _load(base: Model, folder: Path, dtype: torch.dtype) -> nn.Module:
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise unloadable(base, error) from None
+    if model.config.model_type == "rwkv":
+        model.config.rescale_every = 0  # for fp16's sake it would divide its weights in place, and be saved so
+    return model
 
 
 def _stop_as_in_rollouts(model: nn.Module, chat: Chat) -> None:

@@ -38,6 +38,7 @@ class PackedSteps:
     capacity: int
     model: Any
     state: Any
+    processing_class: Any
     measured: dict[str, float]
     is_between_updates = False
     """The weights, the optimizer and the step count agree, so a checkpoint may be saved."""
@@ -72,11 +73,13 @@ class PackedSteps:
         self._save_checkpoint(self.model, None)  # type: ignore[attr-defined]
 
     def _save(self, output_dir: str, state_dict: Any = None) -> None:
-        """Left to decide for itself whether to save the embeddings, PEFT asks the Hub about the base model."""
         if isinstance(self.model, PeftModel):
+            # Left to decide for itself whether to save the embeddings, PEFT asks the Hub about the base model.
             self.model.save_pretrained(output_dir, save_embedding_layers=False)
         else:
-            super()._save(output_dir, state_dict)  # type: ignore[misc]
+            # Resuming skips, in silence, the weights that were saved under their names in an older format.
+            self.model.save_pretrained(output_dir, save_original_format=False)
+            self.processing_class.save_pretrained(output_dir)
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
         """TRL would write one at every checkpoint."""
