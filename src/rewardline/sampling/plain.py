@@ -47,9 +47,11 @@ class PlainSampler(Sampler):
     @cached_property
     def _method(self) -> Method:
         """The quickest way that agrees with a forward pass. Some models read their padding, or lose their state."""
+        # `_recompute` is off by rounding alone, of which a model with large logits has much.
+        allowed = max(TOLERANCE[self.hardware.dtype], 3 * self._gap(self._recompute))
         for method in (self._generate, self._generate_unpadded):
             try:
-                if self._gap(method) <= TOLERANCE[self.hardware.dtype]:
+                if self._gap(method) <= allowed:
                     return method
             except torch.OutOfMemoryError:
                 raise
