@@ -14,11 +14,10 @@ from huggingface_hub import constants
 from test_architectures import quick_collections  # noqa: F401
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from rewardline import Example, evaluate, train
+from rewardline import Example, evaluate, hub, train
 from rewardline.config.schema import Model
 from rewardline.errors import RewardlineError, UnreachableError
 from rewardline.policy.chat import Chat
-from rewardline.tasks import hub
 
 NAME, COMMIT = "someone/tiny", "a" * 40
 EXAMPLES = [Example("1 + 2?", "3"), Example("2 + 2?", "4")]

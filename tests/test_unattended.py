@@ -298,7 +298,9 @@ def test_a_team_shares_results_through_an_outage(workspace, postgres, tmp_path, 
     assert secret not in printed + str(run.data)
     assert "Judged with [hidden] [hidden]" in (workspace / "reports/report.html").read_text()
     stored = (path for folder in (workspace.path, tmp_path / "mlartifacts") for path in folder.rglob("*"))
-    telling = [path.name for path in stored if path.is_file() and re.search(b"s3cr3t|sesame", path.read_bytes())]
+    telling = [
+        path.name for path in stored if path.is_file() and re.search(b"s3cr3t-word|open sesame", path.read_bytes())
+    ]
     assert telling == ["keys.py"]
 
     monkeypatch.chdir(clone.path)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from rewardline import hub
 from rewardline.card import FILE as CARD_FILE
 from rewardline.card import Card
 from rewardline.config.loading import assign, flatten, validate
@@ -20,7 +21,7 @@ from rewardline.errors import RewardlineError
 from rewardline.records import exposure, metrics
 from rewardline.rewards.rubric import Rewards, Rubric
 from rewardline.rollout.toolbox import Toolbox
-from rewardline.tasks import hub, layouts, splits
+from rewardline.tasks import layouts, splits
 from rewardline.tasks.base import Task
 from rewardline.tasks.identity import sample_examples
 from rewardline.tasks.registry import load_task
@@ -166,12 +167,12 @@ def train(
     origin = {"stage": algorithm, "start": "adapter" if start else "base"}
     base = Path(params.model.name)
     card = Card(model=params.model, task=params.task, prompt=params.prompt, turns=params.turns, origin=origin)
+    card.bare_template = _is_bare(start)
     card.base_digest = model_digest(base) if base.is_dir() else None
     examples, validation = ([judge.prepare(example) for example in some] for some in (examples, validation))
     with closing(Toolbox(params.turns, judge)) as toolbox:
-        policy = load_policy(
-            params.model, Chat(params.model, toolbox.schemas), params.runtime, start, params.lora, seed
-        )
+        chat = Chat(params.model, toolbox.schemas, card.bare_template)
+        policy = load_policy(params.model, chat, params.runtime, start, params.lora, seed)
         if start and params.lora.enabled:
             _check_same_adapter(policy.model.peft_config["default"], flatten(settings or {}))
         shutil.rmtree(folder := output / "records", ignore_errors=True)
@@ -218,7 +219,9 @@ def evaluate(
     params, judge, weights = _resolve_model(model, task, settings, (*_ASKING, "evaluate."))
     examples = [judge.prepare(example) for example in sample_examples(examples, params.evaluate.max_samples)]
     with closing(Toolbox(params.turns, judge)) as toolbox:
-        policy = load_policy(params.model, Chat(params.model, toolbox.schemas), params.runtime, weights)
+        policy = load_policy(
+            params.model, Chat(params.model, toolbox.schemas, _is_bare(weights)), params.runtime, weights
+        )
         arm = Arm(
             str(model),
             Roller.alone(policy, judge, toolbox),
@@ -226,6 +229,10 @@ def evaluate(
             "trained" if weights else "cot",
         )
         return arm.evaluate(examples, [], params.evaluate, params.seed)
+
+
+def _is_bare(weights: Path | None) -> bool:
+    return weights is not None and Card.load(weights).bare_template
 
 
 def _check_same_adapter(config: Any, settings: Mapping[str, Any]) -> None:

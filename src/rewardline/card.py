@@ -23,6 +23,8 @@ class Card(BaseModel):
     turns: Turns
     base_digest: str | None = None
     """Of a base model in a folder. One from the Hub is fixed by its revision."""
+    bare_template: bool = False
+    """Trained on the chat template's text alone, as in 0.2: with no BOS added, and no thought closed."""
     trained: bool = True
     """False for the folder that a switched-off stage leaves; it holds no weights."""
     origin: dict[str, Any] = {}
@@ -35,7 +37,8 @@ class Card(BaseModel):
     def load(cls, folder: Path) -> "Card":
         if not (folder / FILE).is_file():
             raise RewardlineError(f"{folder} holds no adapter made by Rewardline: it has no {FILE}.")
-        return cls.model_validate(read_record(folder / FILE))
+        record = read_record(folder / FILE)
+        return cls.model_validate({"bare_template": True} | record)  # 0.2 wrote no such field
 
     @classmethod
     def load_usable(cls, folder: Path) -> "Card":
@@ -67,7 +70,7 @@ def weights_digest(folder: Path) -> str:
     files = sorted([*folder.glob("*.safetensors"), *folder.glob("adapter_config.json")])
     card = Card.load(folder)
     # Registries hold these digests, so a new field of the card must not change those of cards without it.
-    left_out: Any = {"origin": True, "prompt": {"spell_out_arithmetic"}} | (
-        {} if card.base_digest else {"base_digest": True}
-    )
+    left_out: Any = {"origin": True, "bare_template": True, "prompt": {"spell_out_arithmetic"}}
+    if card.base_digest is None:
+        left_out["base_digest"] = True
     return digest([card.model_dump(mode="json", exclude=left_out), *map(content_digest, files)])

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from rewardline import layout, privacy, sources
+from rewardline import hub, layout, privacy, sources
 from rewardline.config.loading import flatten, load_params
 from rewardline.config.schema import Params
 from rewardline.digests import model_digest
@@ -19,7 +19,6 @@ from rewardline.rewards.rubric import Rewards
 from rewardline.stages import inputs
 from rewardline.stages.context import source_digest
 from rewardline.storage import content_digest, read_if_present, read_record, write_record
-from rewardline.tasks import hub
 from rewardline.tasks.base import NO_SOURCE
 from rewardline.types import digest
 

@@ -29,8 +29,9 @@ def mlflow_run_id() -> str | None:
 
 def places() -> list[str]:
     run_id = mlflow_run_id()
+    run, address = f"run {run_id}" if run_id else "not sent yet", privacy.without_logins(store.uri())
     return [
         f"Report:   {layout.REPORT.resolve()}",
         f"Adapters: {layout.ADAPTERS.resolve()}",
-        f"MLflow:   {f'run {run_id}' if run_id else 'not sent yet'} in {privacy.without_logins(store.uri())} (`rewardline ui`)",
+        f"MLflow:   {run} in {address} (`rewardline ui`)",
     ]

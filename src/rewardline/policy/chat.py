@@ -24,7 +24,8 @@ _HIDDEN_TAGS = {OPEN: "7b0e4d1", CLOSE: "7b0e4d2"}
 
 
 class Chat:
-    def __init__(self, model: Model, tools: Sequence[dict[str, Any]] = ()) -> None:
+    def __init__(self, model: Model, tools: Sequence[dict[str, Any]] = (), bare: bool = False) -> None:
+        """`bare` adds nothing to the template's text, for an adapter whose card says that it was trained so."""
         try:
             self.tokenizer, config, configured_stops = _load(model_folder(model, weights=False))
         except (OSError, ValueError, ImportError) as error:
@@ -33,13 +34,13 @@ class Chat:
             raise RewardlineError(
                 f"model.name: {model.name} has no token that ends a text. Choose a causal language model."
             )
-        self.thinking, self.tools = model.thinking, list(tools)
+        self.thinking, self.tools, self.bare = model.thinking, list(tools), bare
         lengths = [getattr(config, name, None) or 0 for name in _CONTEXT_NAMES]
         self.context: int = next((length for length in lengths if length > 0), 2**20)
 
         added = self.tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special} | set(self.tokenizer.all_special_tokens)
-        self._template = Template(self.tokenizer)
+        self._template = Template(self.tokenizer, bare)
         self._ending = Ending(self._template, special - {OPEN, CLOSE}, configured_stops)
         self.end_of_turn, self.stop_ids = self._ending.token, self._ending.ids
         self.unspoken_ids = self.stop_ids | set(self.encode([self._ending.tail.strip()])[0])
@@ -116,7 +117,7 @@ class Chat:
 
     def _lead(self, prompt: str, thinking: bool) -> str:
         """Without thinking, the model is led to where its answer starts, unless a call would start otherwise."""
-        if thinking:
+        if thinking or self.bare:
             return prompt
         return self._thoughts.shut(prompt) + ("" if self._template.tools else self._thoughts.header)
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from rewardline import layout
+from rewardline import hub, layout
 from rewardline.config.schema import Model
 from rewardline.errors import RewardlineError
-from rewardline.tasks import hub
 
 
 def model_folder(model: Model, weights: bool = True) -> Path:

@@ -27,8 +27,8 @@ class RefusedMessagesError(RewardlineError, TemplateError):
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.start = tokenizer, _start(tokenizer)
+    def __init__(self, tokenizer: Any, bare: bool = False) -> None:
+        self.tokenizer, self.start = tokenizer, "" if bare else _start(tokenizer)
         if not tokenizer.chat_template:
             tokenizer.chat_template = self.start + PLAIN_TEMPLATE
         self.tools: Tools = None

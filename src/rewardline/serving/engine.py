@@ -48,7 +48,7 @@ class Engine:
         self.task, self.raw = task, raw
         turns = card.turns.model_copy(update={"interaction": False})
         self.toolbox = Toolbox(turns, task, Carried.load(weights).code, truthful=False)
-        self.chat = Chat(card.model, self.toolbox.schemas)
+        self.chat = Chat(card.model, self.toolbox.schemas, card.bare_template)
         new_tokens = min(new_tokens, self.chat.context // 2)
         self.demand = Demand(ROWS, 1, min(prompt_tokens, self.chat.context - new_tokens), new_tokens)
         roller = Roller.alone(load_policy(card.model, self.chat, runtime, weights), self.task, self.toolbox)
@@ -101,7 +101,7 @@ class Engine:
                 choice.held += "".join(turn.text for turn in turns)
                 choice.read += len(turns)
             else:
-                tokens = [token for token in row.tokens[choice.read :] if token not in self.chat.stop_ids]
+                tokens = [token for token in row.tokens[choice.read :] if token not in self.chat.unspoken_ids]
                 backend = self.chat.tokenizer.backend_tokenizer
                 choice.held += "".join(choice.stream.step(backend, token) or "" for token in tokens)
                 choice.read = len(row.tokens)

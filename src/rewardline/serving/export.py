@@ -49,7 +49,7 @@ def export(weights: Path, output: Path) -> None:
     with carried.task_of(weights, card) as task:
         tools = Toolbox(card.turns, task, carried.Carried.load(weights).code, truthful=False).schemas
         messages = task.messages(carried.placeholder())
-    chat = Chat(card.model, tools)
+    chat = Chat(card.model, tools, card.bare_template)
     policy = load_policy(card.model, chat, Runtime(device="cpu", precision="fp32", fast=False), weights)
     if isinstance(policy.model, PeftModel):
         policy.model = policy.model.merge_and_unload(safe_merge=True)

@@ -81,7 +81,8 @@ def evaluate(
         if weights and (own_code := carried.Carried.load(weights).code):
             task, code = stack.enter_context(carried.task_of(weights, card, task)), own_code
         toolbox = stack.enter_context(closing(Toolbox(card.turns, task, code)))
-        policy = load_policy(card.model, Chat(card.model, toolbox.schemas), params.runtime, weights)
+        chat = Chat(card.model, toolbox.schemas, card.bare_template)
+        policy = load_policy(card.model, chat, params.runtime, weights)
         answering = Arm(arm, Roller.alone(policy, task, toolbox), params.evaluate.max_new_tokens, style, shots)
         answers = answering.evaluate(test, validation, params.evaluate, vars(params).get("seed", 0))
     if ranks.index() == 0:

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from rewardline import layout
+from rewardline import hub, layout
 from rewardline.policy.chat import Chat
 from rewardline.records import history
 from rewardline.records.examples import read_examples, write_examples, write_rows
@@ -11,7 +11,6 @@ from rewardline.rollout.demonstrations import rl_row, sft_row, tokenize
 from rewardline.rollout.toolbox import Toolbox
 from rewardline.stages.context import Context
 from rewardline.storage import write_record
-from rewardline.tasks import hub
 from rewardline.tasks.splits import make_splits
 
 CHECKED_AT_ONCE = 512

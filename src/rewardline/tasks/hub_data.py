@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from rewardline import hub
 from rewardline.errors import RewardlineError
-from rewardline.tasks import hub
 
 NOT_CACHED = "it did not answer, and that revision is not in the local cache"
 
