@@ -12,7 +12,7 @@ COPY src src
 RUN pip install --no-cache-dir --constraint constraints.txt '.[s3]'
 
 FROM python:3.11.13-slim-bookworm
-# git for DVC, and g++ for torch.compile. Debian keeps only the newest version of each, so they cannot be pinned.
+# git for DVC, and g++ for torch.compile and Triton. Debian keeps only the newest version of each, so neither is pinned.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends git g++ \
     && rm -rf /var/lib/apt/lists/* \

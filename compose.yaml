@@ -1,4 +1,5 @@
 # WORKSPACE=/path/to/workspace PREFECT_AUTH=user:password docker compose up
+# The scheduler takes the host's GPUs, through NVIDIA's container toolkit. Without a card, see compose.cpu.yaml.
 x-service: &service
   build:
     context: .
@@ -37,6 +38,7 @@ services:
     command: [rewardline, schedule, --cron, "${CRON:-0 2 * * *}", --timezone, "${TIMEZONE:-UTC}"]
     environment:
       HF_HOME: /store/huggingface
+      HF_TOKEN:  # the host's, if it is set
       XDG_CACHE_HOME: /store/cache
       MLFLOW_TRACKING_URI: http://mlflow:5000
       PREFECT_API_URL: http://prefect:4200/api
@@ -47,7 +49,11 @@ services:
     depends_on:
       prefect: {condition: service_healthy}
       mlflow: {condition: service_started}
-    # On a host with NVIDIA's container toolkit, add: gpus: all
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
 
 volumes:
   prefect:

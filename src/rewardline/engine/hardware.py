@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import platform
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from rewardline.errors import RewardlineError
+from rewardline.engine import nvidia
 
 GIB = 2**30
 
@@ -38,6 +39,7 @@ class Hardware:
     def free_bytes(self) -> int:
         """Memory that this process may still take."""
         if self.is_gpu:
+            gc.collect()  # an earlier trainer of this process keeps its model and cache until then
             unclaimed, total = torch.cuda.mem_get_info(self.device)
             used = torch.cuda.memory_allocated(self.device)
             free = unclaimed + torch.cuda.memory_reserved(self.device) - used
@@ -52,12 +54,9 @@ class Hardware:
 def detect(
     device: str = "auto", precision: str = "auto", compile: bool = False, memory_gb: float | None = None
 ) -> Hardware:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise RewardlineError("runtime.device is cuda, but PyTorch finds no GPU. Set it to auto or cpu.")
     limit = None if memory_gb is None else int(memory_gb * GIB)
-    if device != "cpu" and torch.cuda.is_available():
-        chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(chosen)
+    chosen = None if device == "cpu" else nvidia.take_gpu(required=device == "cuda")
+    if chosen is not None:
         fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if limit:
             torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info(chosen)[1]), chosen)
