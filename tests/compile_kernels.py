@@ -14,5 +14,7 @@ for capability, dtype in (90, "bf16"), (80, "bf16"), (75, "fp32"):
     for kernel, options in (kernels._prompt_kernel, {}), (kernels._row_kernel, {"num_warps": 2, "num_stages": 3}):
         sizes = {name: size for name, size in QWEN3.items() if name in kernel.arg_names}
         signature = {name: "constexpr" if name in sizes else TYPES.get(name, f"*{dtype}") for name in kernel.arg_names}
-        built = triton.compile(ASTSource(kernel, signature, sizes), GPUTarget("cuda", capability, 32), options)
+        # Torch's tensors are aligned. Triton then loads pages ahead, which is what takes shared memory.
+        aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}
+        built = triton.compile(ASTSource(kernel, signature, sizes, aligned), GPUTarget("cuda", capability, 32), options)
         print(len(built.asm["cubin"]), built.metadata.shared)

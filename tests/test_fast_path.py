@@ -15,11 +15,11 @@ from models import CPU, VOCABULARY, gradient, random_model, relative_gap
 from scipy.stats import chisquare
 
 from rewardline.config.schema import Model
-from rewardline.engine import tree, tree_attention
+from rewardline.engine import block_attention, tree
 from rewardline.engine.backbone import ARCHITECTURES, why_unsupported
+from rewardline.engine.block_attention import BlockTreeAttention
 from rewardline.engine.hardware import has_compiler
 from rewardline.engine.scoring import PackedScorer, PlainScorer, Row
-from rewardline.engine.tree_attention import BlockTreeAttention, FlexTreeAttention
 from rewardline.errors import RewardlineError
 from rewardline.policy.chat import Chat
 from rewardline.policy.model import Policy
@@ -124,23 +124,16 @@ def test_the_kernels_compile_for_gpus_and_fit_their_shared_memory(monkeypatch, t
 
 
 @pytest.mark.parametrize("kept_keys", [0, 100])
-def test_attention_weights_past_the_room_kept_for_them_are_computed_again(monkeypatch, kept_keys):
-    monkeypatch.setattr(tree_attention, "KEPT_KEYS", kept_keys)
-    monkeypatch.setattr(tree_attention, "BATCH_KEYS", 300)
+def test_attention_weights_and_masks_past_the_room_kept_for_them_are_computed_again(monkeypatch, kept_keys):
+    monkeypatch.setattr(block_attention, "KEPT_KEYS", kept_keys)
+    monkeypatch.setattr(block_attention, "STORED_KEYS", kept_keys)
+    monkeypatch.setattr(block_attention, "BATCH_KEYS", 300)
     assert_same_gradient(random_model("llama"), CPU, ragged_rows())
 
 
 def test_passes_are_cut_between_groups():
     rows = [[group] * 20 + [member] * 10 for group in range(3) for member in range(10, 14)]
     assert tree.split(rows, 100) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
-
-
-def test_the_gpu_mask_sees_what_the_cpu_one_does():
-    packed = tree.grow([row.tokens for row in ragged_rows()])
-    q, k, v = (torch.randn(len(packed.tokens), heads, 16) for heads in (4, 2, 2))
-    torch.testing.assert_close(
-        FlexTreeAttention(packed, CPU)(q, k, v, 0.3), BlockTreeAttention(packed, CPU)(q, k, v, 0.3)
-    )
 
 
 @pytest.mark.skipif(not has_compiler(), reason="needs g++")

@@ -11,9 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rewardline.engine import tree
 from rewardline.engine.backbone import Backbone, Shape, active_adapter, low_rank
+from rewardline.engine.block_attention import kept_keys
+from rewardline.engine.fused_attention import fused_attention
 from rewardline.engine.hardware import Hardware
 from rewardline.engine.head import chunk_rows, token_logprobs
-from rewardline.engine.tree_attention import KEPT_KEYS, tree_attention
+from rewardline.engine.tree_attention import node_multiple, tree_attention
 
 
 class Row(NamedTuple):
@@ -41,6 +43,7 @@ class PackedScorer:
     def __init__(self, model: nn.Module, hardware: Hardware) -> None:
         self.model, self.hardware, self.shape = model, hardware, Shape.of(model)
         self.head = model.get_output_embeddings().weight
+        self.multiple = node_multiple(hardware, self.shape.head_dim)
         self.backbones: dict[str | None, Backbone] = {}
 
     @property
@@ -53,9 +56,13 @@ class PackedScorer:
         return self.backbones[adapter]
 
     def capacity(self, memory: int) -> int:
-        head = 12 * chunk_rows(self.hardware) * self.shape.vocabulary
         lean = self.hardware.compile and not self.head.requires_grad
-        return (memory - head) // _activation_bytes(self.shape, self.hardware, lean) // tree.BLOCK * tree.BLOCK
+        layers = _activation_bytes(self.shape, self.hardware, lean)
+        head = _logit_bytes(self.hardware, lean) * self.shape.vocabulary
+        tokens = (memory - head * chunk_rows(self.hardware)) // layers
+        if self.hardware.is_gpu:  # on a small card, a whole pass is shorter than a chunk of the head
+            tokens = max(tokens, memory // (layers + head))
+        return tokens // self.multiple * self.multiple
 
     def batches(self, rows: Sequence[Row], capacity: int) -> list[list[int]]:
         # A GPU wants large passes. A CPU wants them to stay in its cache, yet not to repeat long prompts.
@@ -64,7 +71,7 @@ class PackedScorer:
         return tree.split([row.tokens[:-1] for row in rows], min(capacity, wanted))
 
     def __call__(self, rows: Sequence[Row], temperature: float) -> Tensor:
-        packed = tree.grow([row.tokens[:-1] for row in rows])
+        packed = tree.grow([row.tokens[:-1] for row in rows], self.multiple)
         nodes = np.concatenate([path[row.scored - 1] for path, row in zip(packed.paths, rows, strict=True)])
         labels = np.concatenate([np.array(row.tokens)[row.scored] for row in rows])
         pairs, pair_of = np.unique(nodes * self.shape.vocabulary + labels, return_inverse=True)
@@ -73,7 +80,7 @@ class PackedScorer:
             torch.from_numpy(array).to(self.hardware.device)
             for array in (packed.tokens, packed.positions, *divmod(pairs, self.shape.vocabulary), pair_of)
         )
-        attentions = [tree_attention(packed, self.hardware)] * self.shape.layers
+        attentions = [tree_attention(packed, self.hardware, self.shape.head_dim)] * self.shape.layers
         hidden = self.backbone(tokens, positions, attentions, self.hardware.compile).index_select(0, nodes)
         return token_logprobs(hidden, self.head, labels, temperature, self.hardware).index_select(0, pair_of)
 
@@ -99,7 +106,7 @@ class PlainScorer:
     def __call__(self, rows: Sequence[Row], temperature: float) -> Tensor:
         device, dtype = self.hardware.device, self.hardware.dtype
         tokens = pad_sequence([torch.tensor(row.tokens) for row in rows], batch_first=True).to(device)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), fused_attention(self.hardware):
             # Padding follows every real token, so the causal mask already hides it. `eval` turns dropout off.
             training = self.model.training
             logits = self.model.eval()(input_ids=tokens, use_cache=False).logits
@@ -113,8 +120,15 @@ class PlainScorer:
 def _activation_bytes(shape: Shape, hardware: Hardware, lean: bool) -> int:
     """What the backward pass keeps per token. Compiled layers keep about half as much."""
     per_layer = 4 * shape.intermediate + 10 * shape.hidden + 3 * (shape.heads + shape.kv_heads) * shape.head_dim
-    weights = 0 if hardware.is_gpu else shape.heads * KEPT_KEYS
+    weights = shape.heads * kept_keys(hardware)
     return (shape.layers + 2) * (per_layer * (2 if lean else 3) // 2 + weights) * hardware.dtype.itemsize
+
+
+def _logit_bytes(hardware: Hardware, lean: bool) -> int:
+    """Uncompiled, the softmax holds three float32 copies of the logits."""
+    if not hardware.is_gpu:
+        return 12
+    return 2 * hardware.dtype.itemsize + (4 if lean else 12)
 
 
 class _AdaptedLinear(nn.Module):

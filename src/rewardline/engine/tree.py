@@ -22,19 +22,19 @@ class Tree:
     """For each sequence, the node of each of its tokens."""
 
 
-def grow(sequences: Sequence[list[int]]) -> Tree:
+def grow(sequences: Sequence[list[int]], multiple: int = BLOCK) -> Tree:
     tokens: list[int] = []
     positions: list[int] = []
     path = np.empty(0, np.int64)
     paths = [path] * len(sequences)
-    ends = np.arange(1, sum(map(len, sequences)) + BLOCK + 1)
+    ends = np.arange(1, sum(map(len, sequences)) + multiple + 1)
     for index, shared in _in_order(sequences):
         sequence = sequences[index]
         paths[index] = path = np.concatenate([path[:shared], len(tokens) + np.arange(len(sequence) - shared)])
         tokens += sequence[shared:]
         positions += range(shared, len(sequence))
         ends[path] = len(tokens)
-    padding = [0] * (-len(tokens) % BLOCK if tokens else BLOCK)
+    padding = [0] * (-len(tokens) % multiple if tokens else multiple)
     return Tree(np.array(tokens + padding), np.array(positions + padding), ends[: len(tokens + padding)], paths)
 
 

@@ -1,169 +1,101 @@
-"""Attention over a prefix tree: FlexAttention on a GPU, block by block on a CPU."""
+"""Attention over a prefix tree: FlexAttention inside a GPU's compiled layers, and block by block everywhere else.
 
-from collections.abc import Iterator
-from itertools import groupby
-from typing import Any, NamedTuple
+Neither holds a score or a mask bit for every pair of nodes.
+"""
+
+import functools
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from rewardline.engine.backbone import Attention
-from rewardline.engine.compiling import compiled, varying
+from rewardline.engine.block_attention import BlockTreeAttention
+from rewardline.engine.compiling import varying
 from rewardline.engine.hardware import Hardware
 from rewardline.engine.tree import BLOCK, Tree
 
-KEY_MULTIPLE = 32  # oneDNN builds a kernel for each new shape
-# Attention weights kept for the backward pass, per query and head. The rest are computed again, so that memory grows
-# with tokens and not with their square.
-KEPT_KEYS = 320
-BATCH_KEYS = 2048  # few enough that a batch of blocks stays in the cache
+TILE = 128
+FIXED_NODES = 2**15
+# Torch sizes its kernels for the 163 KB of shared memory of an A100. Most other cards have 99 KB.
+AMPLE_SHARED_MEMORY = 160 * 1024
+SMALL_KERNELS = {
+    "fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 2, "fwd_num_warps": 4,
+    "bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32, "bwd_num_stages": 2,
+}  # fmt: skip
 
 
-def tree_attention(tree: Tree, hardware: Hardware) -> Attention:
-    return FlexTreeAttention(tree, hardware) if hardware.is_gpu else BlockTreeAttention(tree, hardware)
+def uses_flex(hardware: Hardware, head_dim: int) -> bool:
+    """Its kernels refuse heads under 16. Wider heads, and float32, need more shared memory than many cards have."""
+    return hardware.is_gpu and hardware.compile and hardware.dtype == torch.bfloat16 and 16 <= head_dim <= 128
+
+
+def node_multiple(hardware: Hardware, head_dim: int) -> int:
+    """What to pad a tree to. FlexAttention compiles anew for a single tile, and for a last tile that is not full."""
+    return 2 * TILE if uses_flex(hardware, head_dim) else BLOCK
+
+
+def tree_attention(tree: Tree, hardware: Hardware, head_dim: int) -> Attention:
+    return FlexTreeAttention(tree, hardware) if uses_flex(hardware, head_dim) else BlockTreeAttention(tree, hardware)
 
 
 class FlexTreeAttention:
     def __init__(self, tree: Tree, hardware: Hardware) -> None:
-        ends = varying(torch.from_numpy(tree.ends).to(hardware.device), 0)
+        self.tree, self.hardware = tree, hardware
+        # One length for every usual pass, so that the kernels' mask holds no size that varies.
+        ends = np.pad(tree.ends, (0, -len(tree.ends) % FIXED_NODES))
+        self.ends = torch.tensor(ends, dtype=torch.int32, device=hardware.device)
+        partly, wholly = _visible_tiles(tree.ends)
+        self.tiles = [
+            varying(torch.tensor(array, device=hardware.device)[None, None].detach(), *range(2, 2 + array.ndim))
+            for table in (partly, wholly, partly.T, wholly.T)
+            for array in _listed(table)
+        ]
+        self.options = SMALL_KERNELS if _lacks_shared_memory(hardware) else None
+
+    @functools.cached_property
+    def by_blocks(self) -> BlockTreeAttention:
+        return BlockTreeAttention(self.tree, self.hardware)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        # Uncompiled, FlexAttention builds the whole score matrix. Torch goes uncompiled past its limit of
+        # recompilations, and around whatever it cannot trace.
+        if not torch.compiler.is_compiling():
+            return self.by_blocks(q, k, v, scale)
+        with torch._dynamo.error_on_graph_break(True):
+            mask = self.mask(len(q))
+            q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
+            out = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=self.options)
+        return out[0].transpose(0, 1)
+
+    def mask(self, nodes: int) -> BlockMask:
+        """Made while tracing, where `nodes` is a symbol. A stored length would be compiled in."""
+        ends = self.ends
 
         def visible(_batch: Tensor, _head: Tensor, q: Tensor, k: Tensor) -> Tensor:
             return (k <= q) & (q < ends[k])
 
-        self.mask = compiled(create_block_mask, hardware.compile)(
-            visible, None, None, len(ends), len(ends), hardware.device
-        )
-        self.flex = compiled(flex_attention, hardware.compile)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        flex = flex_attention if torch.compiler.is_compiling() else self.flex
-        q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
-        return flex(q, k, v, block_mask=self.mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+        return BlockMask((nodes, nodes), *self.tiles, (TILE, TILE), visible)
 
 
-class BlockTreeAttention:
-    """Each block of queries gathers the nodes that any of them sees, and masks the rest.
-
-    Blocks that see equally many nodes go through each product together: one block is too little to share among threads.
-    """
-
-    def __init__(self, tree: Tree, hardware: Hardware) -> None:
-        keys, visible = [], []
-        for start in range(0, len(tree.ends), BLOCK):
-            queries = np.arange(start, start + BLOCK)[:, None]
-            seen = np.flatnonzero(tree.ends[: start + BLOCK] > start)
-            padding = -len(seen) % KEY_MULTIPLE
-            keys.append(np.pad(seen, (0, padding)))
-            visible.append(np.pad((seen <= queries) & (queries < tree.ends[seen]), ((0, 0), (0, padding))))
-        widths = [len(seen) for seen in keys]
-        order = sorted(range(len(keys)), key=widths.__getitem__)
-        # No size is ever 1, for which torch.compile would make another graph.
-        self.blocks = varying(torch.tensor([value for at in order for value in (at, widths[at])]), 0)
-        self.keys = varying(torch.from_numpy(np.concatenate([keys[at] for at in order])), 0)
-        bias = torch.from_numpy(np.concatenate([visible[at].ravel() for at in order])).to(hardware.dtype).log()
-        self.bias = varying(bias, 0)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        # The queries of the heads that share a key head become more rows, so keys are never repeated.
-        kv_heads, dim = k.shape[1:]
-        folded = q.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
-        k, v = (part.transpose(0, 1).contiguous() for part in (k, v))
-        room = KEPT_KEYS if torch.is_grad_enabled() else 0
-        out, _ = _attend_blocks(folded, k, v, self.blocks, self.keys, self.bias, scale, room)
-        return out.view(kv_heads, len(q), -1, dim).transpose(0, 1).flatten(1, 2)
+def _visible_tiles(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[query tiles, key tiles]: where some queries see some keys but not all see all, and where all see all."""
+    tiles = ends.reshape(-1, TILE)
+    starts = TILE * np.arange(len(tiles))
+    some = (starts <= starts[:, None]) & (starts[:, None] < tiles.max(1))
+    wholly = (starts < starts[:, None]) & (starts[:, None] + TILE <= tiles.min(1))
+    return some & ~wholly, wholly
 
 
-class _Batch(NamedTuple):
-    """Blocks of one width. Its tensors are [key heads * blocks, rows or nodes, dim]."""
-
-    rows: int
-    blocks: Tensor
-    nodes: Tensor
-    bias: Tensor
-    kept: Tensor | None
-    """Where its attention weights are kept, if there is room."""
-
-    def own(self, q: Tensor) -> Tensor:
-        return q.unflatten(1, (-1, self.rows)).index_select(1, self.blocks).flatten(0, 1)
-
-    def seen(self, k: Tensor) -> Tensor:
-        return k.index_select(1, self.nodes).view(len(k) * len(self.blocks), -1, k.shape[2])
-
-    def store(self, whole: Tensor, own: Tensor) -> None:
-        parts = own.unflatten(0, (len(whole), -1))
-        for at, block in enumerate(self.blocks.tolist()):
-            whole[:, block * self.rows : (block + 1) * self.rows] = parts[:, at]
-
-    def weigh(self, queries: Tensor, seen: Tensor, scale: float) -> Tensor:
-        scores = torch.bmm(queries, seen.mT)
-        grouped = scores.view(-1, len(self.blocks), BLOCK, self.rows // BLOCK, seen.shape[1])
-        torch.add(self.bias, grouped, alpha=scale, out=grouped)
-        return torch.softmax(scores, -1, out=self.kept)
+def _listed(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many columns of each row are set, and the columns with those first."""
+    columns = np.argsort(~table, axis=1, kind="stable")
+    return table.sum(1, dtype=np.int32), np.ascontiguousarray(columns, np.int32)
 
 
-def _batches(q: Tensor, blocks: Tensor, keys: Tensor, bias: Tensor, kept: Tensor) -> Iterator[_Batch]:
-    order, widths = blocks.view(-1, 2).T.contiguous()
-    heads, rows, first, start = len(q), q.shape[1] // len(order), 0, 0
-    for width, equals in groupby(widths.tolist()):
-        last = first + len(list(equals))
-        while first < last:
-            count = 1 << max(1, min(last - first, BATCH_KEYS // width)).bit_length() - 1  # few shapes, as above
-            some, end, room = order[first : first + count], start + count * width, None
-            if end * heads * rows <= kept.numel():
-                room = kept.view(-1)[start * heads * rows : end * heads * rows].view(-1, rows, width)
-            yield _Batch(rows, some, keys[start:end], bias[start * BLOCK : end * BLOCK].view(-1, BLOCK, 1, width), room)
-            first, start = first + count, end
-
-
-@torch.library.custom_op("rewardline::attend_blocks", mutates_args=())
-def _attend_blocks(
-    q: Tensor, k: Tensor, v: Tensor, blocks: Tensor, keys: Tensor, bias: Tensor, scale: float, room: int
-) -> tuple[Tensor, Tensor]:
-    out, kept = _outputs(q, room)
-    for batch in _batches(q, blocks, keys, bias, kept):
-        batch.store(out, torch.bmm(batch.weigh(batch.own(q), batch.seen(k), scale), batch.seen(v)))
-    return out, kept
-
-
-def _outputs(q: Tensor, room: int) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(q), q.new_empty(*q.shape[:2], room)
-
-
-@torch.library.custom_op("rewardline::attend_blocks_backward", mutates_args=())
-def _attend_blocks_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor,
-    blocks: Tensor, keys: Tensor, bias: Tensor, kept: Tensor, scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    grad_q = torch.empty_like(q)
-    heads, nodes, dim = k.shape
-    # Keys' and values' gradients side by side and node by node, which is what `index_add_` is fast at.
-    totals = torch.zeros(nodes, 2, heads, dim)
-    for batch in _batches(q, blocks, keys, bias, kept):
-        grad_out, queries, seen = batch.own(grad), batch.own(q), batch.seen(k)
-        weights = batch.weigh(queries, seen, scale) if batch.kept is None else batch.kept
-        grad_scores = torch._softmax_backward_data(torch.bmm(grad_out, batch.seen(v).mT), weights, -1, q.dtype)
-        batch.store(grad_q, torch.bmm(grad_scores, seen))
-        parts = torch.empty(len(batch.nodes), 2, heads, dim)
-        for at, part in enumerate((torch.bmm(grad_scores.mT, queries), torch.bmm(weights.mT, grad_out))):
-            parts[:, at] = part.view(heads, -1, dim).transpose(0, 1)
-        totals.index_add_(0, batch.nodes, parts)
-    grad_k, grad_v = (torch.empty_like(k).copy_(part.transpose(0, 1)) for part in (totals[:, 0] * scale, totals[:, 1]))
-    return grad_q.mul_(scale), grad_k, grad_v
-
-
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.scale, _ = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, output[1])
-
-
-def _backward(ctx: Any, grad: Tensor, _kept: None) -> tuple[Tensor | None, ...]:
-    return *_attend_blocks_backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None, None, None
-
-
-_attend_blocks.register_autograd(_backward, setup_context=_keep_inputs)
-_attend_blocks.register_fake(lambda q, *others: _outputs(q, others[-1]))
-_attend_blocks_backward.register_fake(lambda _grad, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))
+def _lacks_shared_memory(hardware: Hardware) -> bool:
+    if not hardware.is_gpu:
+        return False
+    card = torch.cuda.get_device_properties(hardware.device)
+    return getattr(card, "shared_memory_per_block_optin", 0) < AMPLE_SHARED_MEMORY

@@ -1,5 +1,6 @@
 """Choosing between the fast path and the plain one. The fast path runs only once it has matched a plain pass."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -89,6 +90,7 @@ def _first_that_matches(policy: Policy, build: Callable[[Hardware], T]) -> T | N
         except Exception as error:
             path = "compiled fast path" if hardware.compile else "fast path"
             log.warning("The %s failed its check and is not used: %s", path, str(error).strip()[:400])
+        gc.collect()  # the failed attempt's cache hangs in its traceback, and the next attempt needs the room
     return None
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rewardline.engine import tree
+from rewardline.engine.block_attention import BlockTreeAttention
 from rewardline.engine.hardware import Hardware
-from rewardline.engine.tree_attention import tree_attention
 from rewardline.sampling.base import Continuation, Demand, Sampler
 from rewardline.sampling.cpu_decoder import CpuDecoder
 from rewardline.sampling.decoder import Burst, Decoder
@@ -125,7 +125,7 @@ class FastSampler(Sampler):
 
     def _prefill(self, prompts: list[list[int]], spans: list[Span]) -> None:
         packed = tree.grow(prompts)
-        attention = tree_attention(packed, self.hardware)
+        attention = BlockTreeAttention(packed, self.hardware)
         nodes = np.concatenate([np.pad(path, (0, -len(path) % PAGE)) for path in packed.paths])
         pages = np.array([page for span in spans for page in span.pages], np.int64)
         tokens, positions, nodes, pages = (

@@ -1,6 +1,8 @@
 """Decoding on a GPU: one CUDA graph per batch size, replayed for a whole burst with no word from the host."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -82,9 +84,21 @@ class GpuDecoder(Decoder):
         if not self.hardware.is_gpu:  # under Triton's interpreter
             return step
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self.graph_memory, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, pool=self.graph_memory, capture_error_mode="thread_local"):
             step()
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage may hold an earlier run's graphs, and destroying one breaks a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _KernelAttention:
