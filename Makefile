@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test lint docs constraints
+.PHONY: install demo test lint docs constraints gpu-check
 
 install: .venv/installed
 
@@ -26,6 +26,10 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/settings_page.py > docs/settings.md
+
+# It installs nothing, so it runs on a box without a network. Options go in ARGS.
+gpu-check:
+	@$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 # Torch's CUDA build chooses its own Triton and NVIDIA libraries.
 constraints:

@@ -45,11 +45,14 @@ def stock(args):
     return {"s": time.perf_counter() - started, "tokens": tokens}
 
 
-if __name__ == "__main__":
+def arguments(words=None):
     parser = workloads.parser(__doc__)
     parser.add_argument("--problems", type=int, default=1319)
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--shots", type=int, default=0, help="for our side only")
     parser.add_argument("--stock-batch", type=int)
-    args = parser.parse_args()
-    workloads.report(workloads.per_token(workloads.compare(args, {"ours": ours, "stock": stock})))
+    return parser.parse_args(words)
+
+
+if __name__ == "__main__":
+    workloads.report(workloads.per_token(workloads.compare(arguments(), {"ours": ours, "stock": stock})))

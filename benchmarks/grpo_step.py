@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -21,38 +22,27 @@ def problems(args):
     ]
 
 
-def ours(args):
+def ours(args, observer=None):
+    """`observer` is a trainer callback. It gets one more step, which is not timed."""
     from rewardline.records import metrics
-    from rewardline.rewards.rubric import Rewards
-    from rewardline.training.grpo import GrpoJob, GrpoRun
-    from rewardline.training.rewarding import audited_rubric
 
-    grpo = {"max_steps": args.steps + 1, "learning_rate": 1e-6, "prompts_per_step": args.prompts}
+    grpo = {"max_steps": args.steps + 1 + bool(observer), "learning_rate": 1e-6, "prompts_per_step": args.prompts}
     grpo |= {"group_size": args.group, "max_new_tokens": args.new_tokens}
-    params, task, toolbox, policy, card = workloads.our_setup(args, grpo=grpo, audit={"enabled": False})
+    setup = workloads.our_setup(args, grpo=grpo, audit={"enabled": False})
     folder, started = Path(tempfile.mkdtemp()), time.perf_counter()
-    rewards, examples = Rewards.from_settings({"random": workloads.random_reward}), problems(args)
-    rubric = audited_rubric(rewards, params, task, examples, policy.chat.encode, folder)
-    run = GrpoRun(GrpoJob(params, policy, task, toolbox, examples, [], rubric, card, folder))
-    score = run.rubric.score
-
-    def score_all(groups, step):
-        # A cut-off completion earns nothing, which would leave groups without signal. Here every row must train.
-        reasons = ["length" if at < args.silent_groups else "stop" for at in range(len(groups))]
-        return score(
-            [[replace(one, stop_reason=reasons[at]) for one in group] for at, group in enumerate(groups)], step
-        )
-
-    run.rubric.score = score_all
+    run = workloads.our_grpo(setup, {"random": workloads.random_reward}, problems(args), [], folder)
+    workloads.score_as_finished(run, args.silent_groups)
     clock, seconds = workloads.step_clock()
-    run.trainer.add_callback(clock)
-    run.run(folder / "adapter")
-    warm = metrics.read(folder / metrics.TRAINING)[1:]
+    for callback in filter(None, (clock, observer)):
+        run.trainer.add_callback(callback)
+    with closing(run.rubric):
+        run.run(folder / "adapter")
+    warm = metrics.read(folder / metrics.TRAINING)[1 : args.steps + 1]
     assert all(row["trained_share"] == 1 - args.silent_groups / args.prompts for row in warm)
     return {
-        "s": fmean(seconds[1:]),
+        "s": fmean(seconds[1 : args.steps + 1]),
         "first_s": seconds[0],
-        "startup_s": time.perf_counter() - started - sum(seconds),
+        "startup_s": clock.began - started,
         "tokens": fmean(row["length"] for row in warm) * args.prompts * args.group,
         "sampling_s": fmean(row["seconds/sampling"] for row in warm),
         "gradient_s": fmean(row["seconds/gradient"] for row in warm),
@@ -102,7 +92,7 @@ def stock(args):
     }
 
 
-if __name__ == "__main__":
+def arguments(words=None):
     parser = workloads.parser(__doc__)
     parser.add_argument("--prompts", type=int)
     parser.add_argument("--group", type=int, default=8)
@@ -112,7 +102,11 @@ if __name__ == "__main__":
     parser.add_argument("--silent-groups", type=int, default=0, help="groups without signal, on our side only")
     parser.add_argument("--stock-batch", type=int, help="rows per micro-batch of stock's gradient pass")
     parser.add_argument("--stock-steps", type=int, default=1, help="stock's warm steps; 0 times its first")
-    args = parser.parse_args()
+    args = parser.parse_args(words)
     args.prompts = args.prompts or {"cpu": 8, "gpu": 32}[args.workload]
     args.new_tokens = args.new_tokens or {"cpu": 192, "gpu": 256}[args.workload]
-    workloads.report(workloads.per_token(workloads.compare(args, {"ours": ours, "stock": stock})))
+    return args
+
+
+if __name__ == "__main__":
+    workloads.report(workloads.per_token(workloads.compare(arguments(), {"ours": ours, "stock": stock})))

@@ -49,14 +49,18 @@ def stock(args):
     return {"examples_per_s": args.batch * args.steps / sum(seconds[WARM_UP:])}
 
 
-if __name__ == "__main__":
+def arguments(words=None):
     parser = workloads.parser(__doc__)
     parser.add_argument("--batch", type=int)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--stock-batch", type=int, help="rows per micro-batch of stock")
-    args = parser.parse_args()
+    args = parser.parse_args(words)
     args.batch = args.batch or {"cpu": 16, "gpu": 32}[args.workload]
-    results = workloads.compare(args, {"ours": ours, "stock": stock})
+    return args
+
+
+if __name__ == "__main__":
+    results = workloads.compare(arguments(), {"ours": ours, "stock": stock})
     if {"ours_peak_gb", "stock_peak_gb"} <= results.keys():
         results["ratio"] = results["ours_examples_per_s"] / results["stock_examples_per_s"]
     workloads.report(results)

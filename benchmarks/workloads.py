@@ -8,6 +8,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,6 +23,10 @@ ARCHITECTURES = {
     "qwen3-0.6b": QWEN | {
         "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072,
         "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
+    },
+    "qwen3-tiny": QWEN | {
+        "model_type": "qwen3", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 2000,
     },
     "qwen2.5-1.5b": QWEN | {
         "model_type": "qwen2", "hidden_size": 1536, "intermediate_size": 8960,
@@ -38,6 +43,7 @@ def parser(description):
     options.add_argument("--data", default=os.environ.get("REWARDLINE_GSM8K"), help="GSM8K's folder; default: the Hub")
     options.add_argument("--sides", default="ours,stock")
     options.add_argument("--stock-autocast", action=argparse.BooleanOptionalAction, default=True)
+    options.add_argument("--compile", action=argparse.BooleanOptionalAction, help="runtime.compile, on our side")
     options.add_argument("--side", help=argparse.SUPPRESS)
     return options
 
@@ -48,14 +54,18 @@ def model_folder(args):
         return name
     folder = Path(tempfile.gettempdir(), f"rewardline-random-{name}")
     if not (folder / "tokenizer.json").exists():
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(**ARCHITECTURES[name])
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(folder)
+        write_random_model(name, args.tokenizer, folder)
     return str(folder)
+
+
+def write_random_model(name, tokenizer, folder):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**ARCHITECTURES[name])
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
 def gsm8k(args, split):
@@ -129,22 +139,47 @@ def stock_setup(args):
     return model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), options
 
 
-def our_setup(args, train=True, **settings):
+def our_setup(args, train=True, weights=None, **settings):
     from rewardline.card import Card
     from rewardline.config.loading import validate
     from rewardline.policy.chat import Chat
     from rewardline.policy.model import load_policy
     from rewardline.rollout.toolbox import Toolbox
-    from rewardline.tasks.gsm8k import Gsm8k
+    from rewardline.tasks.registry import load_task
 
-    runtime = {"device": "cuda" if args.workload == "gpu" else "cpu", "precision": "bf16"}
-    params = validate({"model": {"name": model_folder(args)}, "runtime": runtime, **settings})
-    task = Gsm8k()
+    runtime = {"device": "cuda" if args.workload == "gpu" else "cpu", "precision": "bf16", "compile": args.compile}
+    runtime |= settings.get("runtime", {})
+    params = validate(settings | {"model": {"name": model_folder(args)}, "runtime": runtime})
+    task = load_task(params.task, params.prompt)
     toolbox = Toolbox(params.turns, task)
     chat = Chat(params.model, toolbox.schemas)
-    policy = load_policy(params.model, chat, params.runtime, train=params.lora if train else None)
-    card = Card(model=params.model, task="gsm8k", prompt=params.prompt, turns=params.turns)
+    policy = load_policy(params.model, chat, params.runtime, weights, params.lora if train else None)
+    card = Card(model=params.model, task=params.task, prompt=params.prompt, turns=params.turns)
     return params, task, toolbox, policy, card
+
+
+def our_grpo(setup, rewards, examples, validation, folder):
+    """A run of `our_setup`'s policy. It goes on from any checkpoint in `folder`."""
+    from rewardline.rewards.rubric import Rewards
+    from rewardline.training.grpo import GrpoJob, GrpoRun
+    from rewardline.training.rewarding import audited_rubric
+
+    params, task, toolbox, policy, card = setup
+    rubric = audited_rubric(Rewards.from_settings(rewards), params, task, examples, policy.chat.encode, folder)
+    return GrpoRun(GrpoJob(params, policy, task, toolbox, examples, validation, rubric, card, folder))
+
+
+def score_as_finished(run, silent_groups=0):
+    """Completions that are cut off leave a group without signal. Here only the first `silent_groups` may be."""
+    score = run.rubric.score
+
+    def score_all(groups, step):
+        reasons = ["length" if at < silent_groups else "stop" for at in range(len(groups))]
+        return score(
+            [[replace(one, stop_reason=reasons[at]) for one in group] for at, group in enumerate(groups)], step
+        )
+
+    run.rubric.score = score_all
 
 
 def step_clock():
@@ -158,7 +193,7 @@ def step_clock():
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_, **__):
-            self.last = time.perf_counter()
+            self.began = self.last = time.perf_counter()
 
         def on_step_end(self, *_, **__):
             if torch.cuda.is_available():
