@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from models import CPU, VOCABULARY, random_model
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from models import CPU, VOCABULARY, random_model, relative_gap
 from torch.nn.attention.flex_attention import create_block_mask
 
 from rewardline.engine import block_attention, scoring, tree, tree_attention
@@ -87,13 +86,27 @@ def test_flex_attention_that_cannot_be_traced_is_an_error(card, monkeypatch):
 
 def test_block_attention_keeps_to_its_device_and_reads_nothing_back():
     packed = tree.grow([list(range(2200))])  # long enough that part of the mask is not stored
-    attention = BlockTreeAttention(packed, Card(torch.device("meta"), torch.float32))
-    q, k, v = (torch.empty(2, rows * len(packed.tokens), 16, device="meta") for rows in (3, 1, 1))
+    attention = BlockTreeAttention(packed, Card(torch.device("meta"), torch.bfloat16))
+    q, k, v = (torch.empty(2, rows * len(packed.tokens), 16, device="meta").bfloat16() for rows in (3, 1, 1))
     index = (attention.blocks, attention.keys, attention.ends, attention.bias)
     # The operators' own code: on this device torch would otherwise run only their shape functions.
     out, kept = block_attention._attend_blocks._init_fn(q, k, v, *index, 0.3, 0)
     gradients = block_attention._attend_blocks_backward._init_fn(out, q, k, v, *index, kept, 0.3)
-    assert [(one.shape, one.device) for one in gradients] == [(one.shape, one.device) for one in (q, k, v)]
+    assert [(one.shape, one.device, one.dtype) for one in gradients] == [
+        (x.shape, x.device, x.dtype) for x in (q, k, v)
+    ]
+
+
+def test_large_scores_keep_their_precision_on_a_gpu(card):
+    """Qwen2's keys have biases in the hundreds, and the differences between such scores are below a bf16 step."""
+    packed, results = forest(0, groups=1), []
+    q, k, v = heads(packed, dtype=torch.bfloat16)
+    for hardware in (card, CPU):
+        parts = [part.to(hardware.dtype, copy=True).requires_grad_() for part in (q, k + 100, v)]
+        out = BlockTreeAttention(packed, hardware)(*parts, 0.25)
+        results.append([out, *torch.autograd.grad(out.sum(), parts)])
+    for found, wanted in zip(*results, strict=True):
+        assert relative_gap(found.detach().float(), wanted.detach()) < 0.01
 
 
 @pytest.mark.parametrize("path", ["uncompiled", "compiler gave up", "prefill"])
@@ -121,7 +134,7 @@ def test_memory_grows_with_the_tokens_and_not_with_their_square(card, path):
 def test_the_plain_pass_in_float32_asks_a_gpu_for_no_shared_keys():
     model, rows = random_model("llama"), [Row(list(range(40)), np.arange(5, 40))]
     wanted = PlainScorer(model, CPU)(rows, 1.0)
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile(record_shapes=True) as profile:
         found = PlainScorer(model, Card(CPU.device, CPU.dtype))(rows, 1.0)
     calls = [event.input_shapes for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
     assert calls and all(q == k for q, k, *_ in calls)

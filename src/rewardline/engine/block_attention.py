@@ -42,7 +42,9 @@ class BlockTreeAttention:
         self.blocks = varying(torch.tensor([value for at in order for value in (at, widths[at])]), 0)
         self.keys = varying(torch.from_numpy(np.concatenate([keys[at] for at in order])).to(hardware.device), 0)
         self.ends = varying(torch.tensor(tree.ends, device=hardware.device), 0)
-        self.bias = varying(_stored_bias(self.blocks, self.keys, self.ends, hardware.dtype), 0)
+        # Scores take the bias's type. On a GPU that is float32, as in the fused kernels that they must agree with.
+        dtype = torch.float32 if hardware.is_gpu else hardware.dtype
+        self.bias = varying(_stored_bias(self.blocks, self.keys, self.ends, dtype), 0)
         self.room = kept_keys(hardware)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -74,7 +76,7 @@ class _Batch(NamedTuple):
     def store(self, whole: Tensor, own: Tensor) -> None:
         parts = own.unflatten(0, (len(whole), -1))
         if whole.device.type != "cpu":  # reading the block numbers would wait for the device
-            whole.unflatten(1, (-1, self.rows)).index_copy_(1, self.blocks, parts)
+            whole.unflatten(1, (-1, self.rows)).index_copy_(1, self.blocks, parts.to(whole.dtype))
             return
         for at, block in enumerate(self.blocks.tolist()):
             whole[:, block * self.rows : (block + 1) * self.rows] = parts[:, at]
@@ -133,6 +135,7 @@ def _attend_blocks(
     q: Tensor, k: Tensor, v: Tensor, blocks: Tensor, keys: Tensor, ends: Tensor, bias: Tensor, scale: float, room: int
 ) -> tuple[Tensor, Tensor]:
     out, kept = _outputs(q, room)
+    q, k, v = (part.to(bias.dtype) for part in (q, k, v))
     for batch in _batches(q, blocks, keys, ends, bias, kept):
         batch.store(out, torch.bmm(batch.weigh(batch.own(q), batch.seen(k), scale), batch.seen(v)))
     return out, kept
@@ -147,7 +150,8 @@ def _attend_blocks_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor,
     blocks: Tensor, keys: Tensor, ends: Tensor, bias: Tensor, kept: Tensor, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    grad_q = torch.empty_like(q)
+    grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
+    grad, q, k, v = (part.to(bias.dtype) for part in (grad, q, k, v))
     heads, nodes, dim = k.shape
     # Keys' and values' gradients side by side and node by node, which is what `index_add_` is fast at.
     totals = k.new_zeros(nodes, 2, heads, dim, dtype=torch.float32)
@@ -160,7 +164,8 @@ def _attend_blocks_backward(
         for at, part in enumerate((torch.bmm(grad_scores.mT, queries), torch.bmm(weights.mT, grad_out))):
             parts[:, at] = part.view(heads, -1, dim).transpose(0, 1)
         totals.index_add_(0, batch.nodes, parts)
-    grad_k, grad_v = (torch.empty_like(k).copy_(part.transpose(0, 1)) for part in (totals[:, 0] * scale, totals[:, 1]))
+    grad_k.copy_((totals[:, 0] * scale).transpose(0, 1))
+    grad_v.copy_(totals[:, 1].transpose(0, 1))
     return grad_q.mul_(scale), grad_k, grad_v
 
 
