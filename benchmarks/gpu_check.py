@@ -34,7 +34,7 @@ def arguments():
     parser.add_argument("--only", default=",".join(PARTS), help="parts to run, of %(default)s")
     parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU with a tiny model; not a GPU result")
     parser.add_argument("--compile", action="store_true", help="compile in the rehearsal too, as a GPU always does")
-    parser.add_argument("--minutes", type=float, default=8.8, help="for the whole check; a process may take half")
+    parser.add_argument("--minutes", type=float, default=8.8, help="for the whole check; a process may take 60%% of it")
     parser.add_argument("--results", type=Path, help="a file that gets each result as a line of JSON")
     args = parser.parse_args()
     args.only = [name.strip().lower() for name in args.only.split(",")]
@@ -42,6 +42,8 @@ def arguments():
         parser.error(f"--only: {unknown[0]!r} is not one of {', '.join(PARTS)}")
     if not args.minutes > 0:
         parser.error("--minutes must be above 0")
+    if args.results and not args.results.parent.is_dir():
+        parser.error(f"--results: there is no folder {args.results.parent}")
     return args
 
 

@@ -31,7 +31,7 @@ class Job(NamedTuple):
 
 class Runner:
     def __init__(self, box, seconds, started, file=None):
-        self.box, self.longest, self.deadline, self.file = box, seconds / 2, started + seconds, file
+        self.box, self.longest, self.deadline, self.file = box, 0.6 * seconds, started + seconds, file
         self.results = {}
         if file:
             file.write_text("")
