@@ -139,7 +139,7 @@ def stock_setup(args):
     return model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), options
 
 
-def our_setup(args, train=True, weights=None, **settings):
+def our_setup(args, train=True, **settings):
     from rewardline.card import Card
     from rewardline.config.loading import validate
     from rewardline.policy.chat import Chat
@@ -153,7 +153,7 @@ def our_setup(args, train=True, weights=None, **settings):
     task = load_task(params.task, params.prompt)
     toolbox = Toolbox(params.turns, task)
     chat = Chat(params.model, toolbox.schemas)
-    policy = load_policy(params.model, chat, params.runtime, weights, params.lora if train else None)
+    policy = load_policy(params.model, chat, params.runtime, train=params.lora if train else None)
     card = Card(model=params.model, task=params.task, prompt=params.prompt, turns=params.turns)
     return params, task, toolbox, policy, card
 

@@ -1,11 +1,13 @@
 """A small model from random weights learns Countdown: SFT, GRPO, a resume and an evaluation.
 
-A card and the CPU run the same model on the same puzzles, so the rehearsal shows what a card should reach.
+SFT trains every weight, and teaches it to give up on two answers in three. GRPO must undo that with an adapter, which
+is a rise far above chance. A card and the CPU run the same model, so the rehearsal shows what a card should reach.
 """
 
 import functools
 from contextlib import closing
-from statistics import fmean, variance
+from dataclasses import replace
+from statistics import fmean
 
 import torch
 import workloads
@@ -19,10 +21,10 @@ from rewardline.tasks.countdown import Countdown
 
 MEMORY_GB = 4
 PUZZLES = {"train": 64, "test": 16, "numbers": [2], "largest": 9, "operators": "+-", "largest_first": True, "tries": 0}
-SFT = {"sft.learning_rate": 5e-3, "sft.schedule": "constant", "sft.epochs": 30, "sft.batch_size": 8}
-GRPO = {"learning_rate": 2e-3, "prompts_per_step": 26, "group_size": 6, "max_new_tokens": 40, "validate_every": 4}
-GRPO |= {"scale_rewards": "group", "temperature": 1.5}  # so hot that the reward has room to rise
-STEPS = 16
+SFT = {"lora.enabled": False, "sft.learning_rate": 5e-3, "sft.epochs": 14, "sft.batch_size": 12}
+GRPO = {"learning_rate": 2e-3, "prompts_per_step": 12, "group_size": 8, "max_new_tokens": 40, "validate_every": 3}
+STEPS = 12
+LEAST_RISE = 0.2
 ANSWERS = {"max_new_tokens": 40}
 
 
@@ -30,10 +32,11 @@ def sft(box, findings):
     task, train = Countdown(), _puzzles()["train"]
     texts = [text for one in train for text in (task.messages(one)[-1]["content"], task.completion(one))]
     smoke.write_model(box.folder / "small", texts)
+    given_up = [replace(one, columns=one.columns | {"equation": "0"}) for one in train]
     with fast_path_only(findings, box.compile):
         settings = SFT | {"runtime": box.runtime(_cap(box))}
         trained = rewardline.train(
-            "sft", box.folder / "small", train, box.folder / "warm", task="countdown", settings=settings
+            "sft", box.folder / "small", train + 2 * given_up, box.folder / "warm", task="countdown", settings=settings
         )
     first, last = trained.history[0]["loss"], trained.history[-1]["loss"]
     findings.add(steps=len(trained.history), first_loss=first, last_loss=last)
@@ -49,9 +52,8 @@ def resume(box, findings):
     findings.add(resumed_from=start)
     findings.require(start == STEPS // 2, "It did not go on from the last checkpoint.")
     early, late = ([row["reward"] for row in rows] for rows in (history[: STEPS // 4], history[-STEPS // 4 :]))
-    noise = ((variance(early) + variance(late)) / len(early)) ** 0.5
-    findings.add(first_reward=fmean(early), last_reward=fmean(late), noise=noise)
-    findings.require(fmean(late) - fmean(early) > 2 * noise, "The reward did not rise.")
+    findings.add(first_reward=fmean(early), last_reward=fmean(late))
+    findings.require(fmean(late) - fmean(early) >= LEAST_RISE, "The reward did not rise.")
 
 
 def evaluation(box, findings):
@@ -60,7 +62,7 @@ def evaluation(box, findings):
         settings = {"evaluate": ANSWERS, "runtime": box.runtime(_cap(box))}
         answers = rewardline.evaluate(box.folder / f"tuned-{STEPS}", _puzzles()["train"], "countdown", settings)
     findings.add(problems_asked=len(answers.test), accuracy=answers.figures["accuracy"])
-    findings.require(answers.figures["accuracy"] >= 0.25, "The saved adapter solves too few of its training problems.")
+    findings.require(answers.figures["accuracy"] >= 0.5, "The saved adapter solves too few of its training problems.")
 
 
 def _run_until(box, findings, steps):
@@ -68,8 +70,8 @@ def _run_until(box, findings, steps):
     folder, puzzles = box.folder / "records", _puzzles()
     settings = {"task": "countdown", "grpo": GRPO | {"max_steps": steps}, "evaluate": ANSWERS}
     with fast_path_only(findings, box.compile):
-        args = box.arguments(model=box.folder / "small")
-        setup = workloads.our_setup(args, weights=box.folder / "warm", runtime=box.runtime(_cap(box)), **settings)
+        args = box.arguments(model=box.folder / "warm")
+        setup = workloads.our_setup(args, runtime=box.runtime(_cap(box)), **settings)
         run = workloads.our_grpo(setup, {"equation": 1.0}, puzzles["train"], puzzles["validation"], folder)
         with closing(run.rubric):
             run.run(box.folder / f"tuned-{steps}")
