@@ -115,6 +115,7 @@ def main():
             import_before_forking()
         runner = Runner(box, 60 * args.minutes, started, args.results)
         check(box, runner, args.only)
+    gc.unfreeze()  # or Triton reports leaks after the last line
     outcome = summary(box, runner.results, args.only, time.monotonic() - started)
     runner.store(outcome)
     print(json.dumps(outcome), flush=True)

@@ -39,7 +39,7 @@ def _make_inputs(box, findings):
     texts = []
     for split, count in splits.items():
         # GSM8K's questions have about 60 tokens, and its longest over 200.
-        rows = [_problem(rng, 20 if at % 50 == 7 else rng.randint(2, 7)) for at in range(count)]
+        rows = [_problem(rng, 20 if at % 50 == 7 else rng.randint(1, 4)) for at in range(count)]
         write_rows(box.data / f"{split}.jsonl", rows)
         texts += [text for row in rows for text in row.values()]
     name, tokenizer = box.size("qwen3-0.6b", "qwen3-tiny"), box.folder / "tokenizer"
