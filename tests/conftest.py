@@ -9,6 +9,7 @@ from support import Workspace
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and tests that run side by side
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a card is for `make gpu-check`
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "DVC_ROOT"):
     os.environ.pop(name, None)
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)

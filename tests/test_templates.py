@@ -12,12 +12,14 @@ import pytest
 import torch
 import trl
 from safetensors.torch import load_file, save_file
+from support import ROOT
 from test_architectures import quick_collections  # noqa: F401
 from tokenizers import AddedToken, Tokenizer, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import chat_template_utils
 
 from rewardline import Example, evaluate, train
+from rewardline.card import Card
 from rewardline.config.schema import Model, Turns
 from rewardline.errors import RewardlineError
 from rewardline.policy import chat as chat_module
@@ -177,6 +179,19 @@ def test_a_target_is_in_the_templates_own_form(tiny, tmp_path, name, thinking, p
     chat = chat_of(tiny, tmp_path, name, thinking=thinking)
     row = sft_row(Example("1 + 2?", "3", "Add."), Gsm8k(), chat, Toolbox(Turns(), Gsm8k()))
     assert row["prompt"].endswith(prompt_end) and row["completion"] == target
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"), [("none", "User:", "Assistant:\n"), ("deepseekv3", "<｜begin", "<think>\n")]
+)
+def test_an_adapter_from_format_1_keeps_its_prompt(tiny, tmp_path, name, start, end):
+    write_tokenizer(tiny, tmp_path, name)
+    card = Card.load(ROOT / "tests/stored_workspace/adapters/grpo")
+    card.save(tmp_path / "copy")
+    assert Card.load(tmp_path / "copy").bare_template
+    asked = [{"role": "user", "content": "Hello"}]
+    then, now = (Chat(Model(name=str(tmp_path)), bare=bare).render(asked) for bare in (card.bare_template, False))
+    assert then.startswith(start) and then.endswith(end) and then != now and then in now
 
 
 def test_each_reply_carries_the_name_of_its_own_tool(tiny, tmp_path):

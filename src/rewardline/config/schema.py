@@ -26,7 +26,7 @@ class Model(Section):
     revision: Name | None = None
     """A branch, tag or commit on the Hub. Empty follows the main branch."""
     thinking: bool = False
-    """The chat template's thinking mode. Refused for a template without one."""
+    """The chat template's thinking mode; false closes a thought that it opens. Refused for a template without one."""
 
 
 class Prompt(Section):
@@ -267,7 +267,7 @@ class Evaluate(Section):
 
 class Runtime(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a GPU if there is one."""
+    """`auto` takes a GPU if there is one, and stops if an NVIDIA card cannot be used."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` takes bf16 where the hardware does it fast."""
     fast: bool = True

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from rewardline.engine.fused_attention import fused_attention
 from rewardline.sampling.base import Continuation, Demand, Sampler
 from rewardline.sampling.draw import draw
 
@@ -134,7 +135,10 @@ class PlainSampler(Sampler):
         training, dtype = self.model.training, self.hardware.dtype
         self.model.eval()
         try:
-            with torch.autocast(self.hardware.device.type, dtype, enabled=dtype != torch.float32):
+            with (
+                torch.autocast(self.hardware.device.type, dtype, enabled=dtype != torch.float32),
+                fused_attention(self.hardware),
+            ):
                 yield
         finally:
             self.model.train(training)
