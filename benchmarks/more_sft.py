@@ -10,6 +10,7 @@ from rewardline.config.loading import load_params
 from rewardline.evaluation.statistics import paired
 from rewardline.records import evaluations, metrics
 from rewardline.records.examples import read_examples
+from rewardline.tasks.identity import sample_examples
 
 if __name__ == "__main__":
     params = load_params()
@@ -19,12 +20,13 @@ if __name__ == "__main__":
     train, test = (read_examples(layout.SPLITS / f"{split}.jsonl") for split in ("train", "test"))
     settings = params.sft.model_dump(exclude_defaults=True, exclude={"max_samples", "min_accuracy"})
     count = round(seconds / per_step * params.sft.batch_size)
-    train = train[-count:]  # the warm start took the first ones
+    seen = {example.id for example in sample_examples(train, params.sft.max_samples)}
+    train = sorted(train, key=lambda example: example.id in seen)[:count]  # those that the warm start left come first
     settings["epochs"] = count / len(train)
     with tempfile.TemporaryDirectory() as folder:
         start, limit = layout.ADAPTERS / "sft", {"evaluate.max_new_tokens": params.evaluate.max_new_tokens}
         history = rewardline.train("sft", start, train, folder, task=params.task, settings={"sft": settings}).history
-        answers = rewardline.evaluate(folder, test[: params.evaluate.max_samples], params.task, limit)
+        answers = rewardline.evaluate(folder, sample_examples(test, params.evaluate.max_samples), params.task, limit)
     outcomes = {row["example_id"]: row["correct"] for row in answers.test}
     results = {"grpo_s": seconds, "sft_s": history[-1]["time"] - history[0]["time"], "examples": count}
     results |= {name: answers.figures[name] for name in ("accuracy", "accuracy_low", "accuracy_high")}

@@ -87,3 +87,8 @@ def workspace(finished, tmp_path):
 @pytest.fixture
 def fresh(tmp_path):
     return Workspace.create(tmp_path / "fresh")
+
+
+def pytest_collection_modifyitems(items):
+    """The tests that run whole pipelines go first, so that no process is left with a long one at the end."""
+    items.sort(key=lambda item: "finished" not in item.fixturenames)

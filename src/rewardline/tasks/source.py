@@ -4,9 +4,10 @@ import logging
 import re
 from pathlib import Path
 
-from rewardline import hub, hub_data, layouts, tables
+from rewardline import hub
 from rewardline.config.schema import Data
 from rewardline.errors import RewardlineError
+from rewardline.tasks import hub_data, layouts, tables
 from rewardline.tasks.base import Task
 from rewardline.types import Example
 
