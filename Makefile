@@ -15,8 +15,11 @@ demo: install
 	test -f demo/params.yaml || $(BIN)/rewardline init demo --preset countdown-cpu
 	cd demo && $(BIN)/rewardline run
 
+# The tests start hundreds of processes, which under PYTHONDONTWRITEBYTECODE would each compile the source again.
+# One more runs than there are cores, since many wait for servers.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

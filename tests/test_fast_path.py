@@ -105,11 +105,12 @@ def test_greedy_text_is_that_of_bare_generate(kind):
         assert row.prompt + row.tokens == plain[0].tolist()
 
 
-@pytest.mark.parametrize("compile", [False, has_compiler()])
-def test_the_gpu_decoder_under_tritons_interpreter(compile):
+@pytest.mark.xdist_group("compiling")
+def test_the_gpu_decoder_under_tritons_interpreter():
+    """Compiled. The test of a new turn runs it uncompiled."""
     pytest.importorskip("triton")
     model, shape = random_model("qwen3", num_hidden_layers=1), {"groups": 3, "size": 2, "rows": 4, "limit": 36}
-    found = sample(FastSampler(model, replace(CPU, compile=compile), [1, 2], MEMORY, kernels=True), 0.8, **shape)
+    found = sample(FastSampler(model, replace(CPU, compile=has_compiler()), [1, 2], MEMORY, kernels=True), 0.8, **shape)
     assert_same(found, sample(PlainSampler(model, CPU, [1, 2], MEMORY), 0.8, **shape))
     assert max(len(row.tokens) for row in found) > 32, "a row must cross a page"
 
@@ -137,6 +138,7 @@ def test_passes_are_cut_between_groups():
 
 
 @pytest.mark.skipif(not has_compiler(), reason="needs g++")
+@pytest.mark.xdist_group("compiling")
 def test_compiled_layers_match_and_do_not_recompile():
     model, hardware = random_model("qwen2"), replace(CPU, compile=True)
     sampler, plain = FastSampler(model, hardware, STOPS, MEMORY), PlainSampler(model, CPU, STOPS, MEMORY)

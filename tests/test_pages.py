@@ -71,16 +71,16 @@ def test_the_report_works_offline_and_model_text_stays_text(workspace, page):
 
 
 def test_two_runs_compare_in_mlflows_ui(workspace, page):
-    workspace.set(grpo__learning_rate=0.00025, grpo__max_steps=4)
+    workspace.set(evaluate__few_shot=3)
     workspace.dvc("repro")
     ui = workspace.start("rewardline", "ui", "--no-browser", "--mlflow-port", 0, "--prefect-port", 0)
     mlflow, prefect = wait_until(lambda: re.findall(r"http://\S+", ui.output()) or ui.poll())
     runs = workspace.runs()
     ids = json.dumps([run.info.run_id for run in runs])
     page.goto(f'{mlflow}/#/compare-runs?runs={ids}&experiments=["{runs[0].info.experiment_id}"]')
-    row = page.locator("tr", has_text="grpo.learning_rate")
-    expect(row).to_contain_text("0.00025", timeout=60_000)
-    expect(row).to_contain_text("0.001")
+    row = page.locator("tr", has_text=re.compile(r"^evaluate\.few_shot"))
+    expect(row).to_contain_text("3", timeout=60_000)
+    expect(row).to_contain_text("0")
     expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
     page.goto(prefect)
     expect(page).to_have_title(re.compile("Prefect"), timeout=60_000)

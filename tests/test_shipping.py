@@ -10,19 +10,25 @@ import pytest
 from safetensors.torch import load_file, save_file
 from support import Workspace, wait_until
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
 
 from rewardline import evaluate
+from rewardline.cli.app import app
 
 KEY = "let-me-in"
 pytestmark = pytest.mark.xdist_group("shipping")
 
 
-def test_the_gate_refuses_promotes_and_rolls_back(workspace):
+def test_the_gate_refuses_promotes_and_rolls_back(workspace, monkeypatch):
+    def promote(*arguments):
+        return CliRunner().invoke(app, ["promote", *arguments], catch_exceptions=False).output
+
     def champion():
         return workspace.mlflow().get_registered_model("rewardline").aliases.get("champion")
 
+    monkeypatch.chdir(workspace.path)
     first = champion()
-    assert first and "already" in workspace.rewardline("promote")
+    assert first and "already" in promote()
     versions = workspace.mlflow().search_model_versions("name = 'rewardline'")
     assert sorted(version.tags["stage"] for version in versions) == ["grpo", "sft"]
     assert all(
@@ -32,13 +38,13 @@ def test_the_gate_refuses_promotes_and_rolls_back(workspace):
     shutil.copytree(workspace / "adapters/grpo", workspace / "worse")
     weights = workspace / "worse/adapter_model.safetensors"
     save_file({name: 0.1 * tensor for name, tensor in load_file(weights).items()}, weights)
-    refusal = workspace.rewardline("promote", "worse")
+    refusal = promote("worse")
     assert "Not promoted" in refusal and "worse than the champion" in refusal and champion() == first
 
     workspace.mlflow().set_registered_model_alias("rewardline", "champion", "3")
-    assert "Promoted" in workspace.rewardline("promote") and champion() == first
-    assert "The champion is version 3" in workspace.rewardline("promote", "--rollback")
-    assert "rolled back" in workspace.rewardline("promote") and str(champion()) == "3"
+    assert "Promoted" in promote() and champion() == first
+    assert "The champion is version 3" in promote("--rollback")
+    assert "rolled back" in promote() and str(champion()) == "3"
     assert len(workspace.mlflow().search_model_versions("name = 'rewardline'")) == 3
 
     workspace.set(evaluate__champion=True)

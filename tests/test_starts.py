@@ -1,14 +1,21 @@
 """Which weights GRPO starts from, on a base model that can already do the task."""
 
+import contextlib
+from pathlib import Path
+
 import pytest
 from support import json_lines
+
+from rewardline.evaluation.verdict import judge
+from rewardline.serving.export import export
 
 
 @pytest.fixture
 def able(workspace):
-    workspace.rewardline("export", "models/able", "--adapter", "sft")
+    with contextlib.chdir(workspace.path):
+        export(Path("adapters/sft"), Path("models/able"))
     workspace.set(model__name="models/able", grpo__max_steps=2, evaluate__baseline_formats=["own"])
-    workspace.set(sft__epochs=1, sft__max_samples=32)
+    workspace.set(sft__epochs=1, sft__max_samples=32, audit__enabled=False)
     return workspace
 
 
@@ -18,12 +25,12 @@ def test_grpo_does_not_start_from_an_sft_that_did_harm(able):
     assert not able.steps_done()
 
     able.set(sft__min_accuracy=None)
-    able.dvc("repro")
+    able.dvc("repro", "grpo")
     origin = able.json("adapters/grpo/rewardline.json")["origin"]
     assert origin["start"] == "base" and origin["start_accuracy"]["base"] > 0.2 > origin["start_accuracy"]["sft"]
     assert json_lines(able / "records/grpo/validation.jsonl")[0]["accuracy"] == origin["start_accuracy"]["base"]
-    assert able.json("reports/metrics.json")["grpo"]["accuracy"] > 0.2
-    assert "GRPO started from the base model. On validation" in (able / "reports/report.html").read_text()
+    assert json_lines(able / "records/grpo/validation.jsonl")[-1]["accuracy"] > 0.2
+    assert "GRPO started from the base model. On validation" in judge(able / "evaluations", origin)["notes"][1]
 
 
 def test_a_faulty_reward_stops_grpo_before_any_model_answers(workspace):

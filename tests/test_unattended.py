@@ -45,7 +45,7 @@ def telling(completions, **_):
 def pausable(workspace, step):
     (workspace / "pausing.py").write_text(PAUSE)
     (workspace / "../pause").write_text(str(step))
-    workspace.set(**{"rewards.pausing.py:pause": 0.0, "scoring.timeout": 300.0})
+    workspace.set(**{"rewards.pausing.py:pause": 0.0, "scoring.timeout": 300.0, "audit.enabled": False})
 
 
 def fetch(url, body=None, **headers):

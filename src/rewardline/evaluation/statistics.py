@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-from scipy.stats import binomtest
+from typing import Any
 
 from rewardline.errors import RewardlineError
 
 
 def interval(right: int, total: int) -> tuple[float, float]:
     """Wilson's 95% interval."""
-    low, high = binomtest(right, total).proportion_ci(method="wilson")
+    low, high = _binomial(right, total).proportion_ci(method="wilson")
     return float(low), float(high)
 
 
@@ -58,5 +57,11 @@ def paired(new: Mapping[str, bool], old: Mapping[str, bool]) -> Paired:
     difference = (a - b) / total
     low = difference - reach(a / total - a_low, b_high - b / total)
     high = difference + reach(a_high - a / total, b / total - b_low)
-    p_value = float(binomtest(fixed, fixed + broken).pvalue) if fixed + broken else 1.0
+    p_value = float(_binomial(fixed, fixed + broken).pvalue) if fixed + broken else 1.0
     return Paired(difference, low, high, p_value, fixed, broken, total)
+
+
+def _binomial(successes: int, trials: int) -> Any:
+    from scipy.stats import binomtest  # half a second, which training and most commands need not spend
+
+    return binomtest(successes, trials)

@@ -1,5 +1,6 @@
 """Running one stage of `dvc.yaml`: the lock, the journal, and ending with whoever started it."""
 
+import gc
 import importlib
 import logging
 import os
@@ -61,8 +62,10 @@ def execute(context: Context, journal: Journal | None) -> None:
     if journal:
         Progress.file = layout.state("progress.json")
         context.announce = lambda folder: journal.update(live=journal.read()["live"] | {context.name: folder.name})
+    module = _module(context.name)
+    gc.freeze()  # each full collection would otherwise walk all that was imported, for 0.4 s
     with inputs.recording(context.name, context.record, int(os.environ.get("RANK", 0))):
-        _module(context.name).run(context)
+        module.run(context)
 
 
 def close_running(status: str, error: str | None = None) -> None:
