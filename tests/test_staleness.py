@@ -29,6 +29,7 @@ def mine(prompt, completion, example):
     (pathlib.Path(__file__).parent / "tables" / name("rates", "csv")).read_text()
     sqlite3.connect(name("orders", "db")).execute("SELECT 1")
     pyarrow.parquet.read_table("prices.parquet")
+    pyarrow.parquet.read_table("stock")
     subprocess.run(["cat", name("rules", "cfg")], capture_output=True)
     os.listdir("documents")
     sys.path.append("library")
@@ -63,7 +64,9 @@ def test_every_file_that_a_reward_reads_is_an_input_and_none_that_it_writes(fres
         (fresh / name).parent.mkdir(exist_ok=True)
         (fresh / name).write_text("1")
     sqlite3.connect("orders.db").close()
-    pq.write_table(pa.table({"price": [1]}), "prices.parquet")
+    (fresh / "stock").mkdir()
+    for name in ("prices.parquet", "stock/part-0.parquet"):
+        pq.write_table(pa.table({"price": [1]}), name)
     (fresh / "mine.py").write_text(READER)
     fresh.set(**{"rewards.mine.py:mine": 1.0})
     configure.configure()
@@ -77,7 +80,7 @@ def test_every_file_that_a_reward_reads_is_an_input_and_none_that_it_writes(fres
     settled = read_record(layout.settings_file("grpo"))
     assert settled["inputs"].keys() == {
         *("words.txt", "tables/rates.csv", "orders.db", "prices.parquet", "rules.cfg", "documents"),
-        *("library/late.py", "optional.txt"),
+        *("library/late.py", "optional.txt", "stock/part-0.parquet"),
     }
     (fresh / "unread.txt").write_text("2")
     configure.configure()

@@ -36,7 +36,7 @@ _URL_PARAMETER = re.compile(r"(?i)((?:\bpassword|[?&][\w-]*(?:key|token|secret|s
 _ASSIGNMENT = re.compile(r"""([\w-]+)["']?\s*(?::\s*str\s*=|[=:])\s*["']?([^\s"',]+)""")
 _QUOTED = re.compile(r""""([^"\n]+)"|'([^'\n]+)'""")
 _CONSTANT = re.compile(r"""(?m)^(?:export )?\w+ *= *["']?(\w+)["']?$""")
-_VARIABLE_NAME = re.compile(r"\$\{?[\w:.]+\}?|[A-Z]+(?:_[A-Z]+)+")
+_VARIABLE_NAME = re.compile(r"\$\{?[\w:.]+\}?|(?:[A-Z]+_)+(?:KEY|TOKEN|PASSWORD)")
 _noted: set[str] = set()
 
 
@@ -101,7 +101,8 @@ def refuse_secrets(settings: Mapping[str, Any], prefix: str = "") -> None:
 
 
 def _is_secret_setting(key: str, value: Any) -> bool:
-    if value is None or isinstance(value, bool) or _VARIABLE_NAME.fullmatch(text := str(value)):
+    text = str(value)
+    if value is None or isinstance(value, bool) or text in os.environ or _VARIABLE_NAME.fullmatch(text):
         return False
     # A password that is a plain word, such as `postgres`, may stand in a setting by chance.
     in_environment = (one for name, one in os.environ.items() if _is_named_secret(name, one) and not one.isalpha())
@@ -110,7 +111,7 @@ def _is_secret_setting(key: str, value: Any) -> bool:
     if not key.startswith("user.") or not text or os.path.isfile(text):  # noqa: PTH113  (it never raises)
         return False
     name = _plain_name(key)
-    looks_random = re.fullmatch(r"(?=.*[\d-])[\w+/=.-]{12,}", text)
+    looks_random = re.fullmatch(r"(?=.*[\d-])[\w+/=.-]{12,}|[A-Za-z]{16,}", text)
     return bool(
         _SECRET_NAME.search(name.removeprefix("user_"))
         or (_PERHAPS_SECRET_NAME.search(name) and looks_random)

@@ -20,6 +20,7 @@ from rewardline.types import digest
 
 FILE = "inputs.json"
 CHANGED = "changed while the stage ran"
+COMPILED_READS = (".safetensors", ".bin", ".pt", ".onnx", ".gguf", ".model", "tokenizer.json", ".parquet", ".arrow")
 SHIPPED_STAGES = Path(__file__).parents[1] / "presets" / "stages.yaml"
 
 
@@ -106,10 +107,18 @@ def _named(code: sources.Snapshot) -> set[str]:
     found = set()
     for file, source in sources.revealed(code).items():
         for text in () if "site-packages" in Path(file).parts else _strings(source):
-            for path in (text, Path(file).parent / text):
-                if os.path.isfile(path):  # noqa: PTH113  (it never raises)
-                    found.add(opened.in_workspace(path, Path.cwd()))
+            for path in {Path(text), Path(file).parent / text}:
+                found.update(opened.in_workspace(one, Path.cwd()) for one in _files_at(path))
     return {path for path in found if path and path not in code}
+
+
+def _files_at(path: Path) -> list[Path]:
+    """Of a folder, such as a reward model's, those that Python itself would not open."""
+    if os.path.isfile(path):  # noqa: PTH113  (unlike Path's, these never raise)
+        return [path]
+    if os.path.isdir(path) and opened.in_workspace(path, Path.cwd()) not in (None, "."):  # noqa: PTH112
+        return [file for file in path.rglob("*") if file.name.endswith(COMPILED_READS) and file.is_file()]
+    return []
 
 
 @functools.cache
