@@ -186,7 +186,9 @@ class GrpoRun:
     def _name_constant_rewards(self) -> list[str]:
         names = guards.constant_rewards(self.history)
         for name in names:
-            log.warning("The reward %s never varied within a group in %d steps.", name, len(self.history))
+            log.warning(
+                "The reward %s never varied among a group's finished answers in %d steps.", name, len(self.history)
+            )
         return names
 
     def _validate(self, step: int) -> None:
