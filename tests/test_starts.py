@@ -37,7 +37,7 @@ def test_a_faulty_reward_stops_grpo_before_any_model_answers(workspace):
     (workspace / "rewards.py").write_text("def long(prompt, completion, example):\n    return len(completion) / 10\n")
     workspace.set(rewards={"accuracy": 1.0, "rewards.py:long": 1.0})
     output = workspace.dvc("repro", "grpo", ok=False)
-    assert "fail their audit" in output and "Validating" not in output
+    assert "fail their audit" in output and "Validating" not in output and "leaked" not in output
 
 
 def test_a_stage_that_is_off_says_so(finished):

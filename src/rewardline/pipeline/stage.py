@@ -64,8 +64,11 @@ def execute(context: Context, journal: Journal | None) -> None:
         context.announce = lambda folder: journal.update(live=journal.read()["live"] | {context.name: folder.name})
     module = _module(context.name)
     gc.freeze()  # each full collection would otherwise walk all that was imported, for 0.4 s
-    with inputs.recording(context.name, context.record, int(os.environ.get("RANK", 0))):
-        module.run(context)
+    try:
+        with inputs.recording(context.name, context.record, int(os.environ.get("RANK", 0))):
+            module.run(context)
+    finally:
+        gc.unfreeze()  # or Triton reports its objects as leaked when the process ends
 
 
 def close_running(status: str, error: str | None = None) -> None:
