@@ -85,3 +85,18 @@ def test_a_sorted_file_gives_a_fair_sample():
     examples = sums(range(1000))
     assert sample_examples(examples[::-1], 50) == sample_examples(examples, 50)[::-1]
     assert {e.id for e in sample_examples(examples, 50)} < {e.id for e in sample_examples(examples, 60)}
+
+
+def test_format_checks_every_length_without_holding_every_rows_tokens(fresh, monkeypatch):
+    from rewardline.pipeline.configure import configure
+    from rewardline.stages import download, format
+    from rewardline.stages.context import Context
+
+    monkeypatch.chdir(fresh.path)
+    configure()
+    download.run(Context.load("download"))
+    sizes, tokenize = [], format.tokenize
+    monkeypatch.setattr(format, "CHECKED_AT_ONCE", 100)
+    monkeypatch.setattr(format, "tokenize", lambda rows, chat: sizes.append(len(rows)) or tokenize(rows, chat))
+    format.run(Context.load("format"))
+    assert (sum(sizes), max(sizes)) == (576, 100)
