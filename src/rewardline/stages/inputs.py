@@ -104,7 +104,7 @@ def _settle(stage: str, record: dict[str, Any]) -> None:
 
 def _named(code: sources.Snapshot) -> set[str]:
     """The workspace's files that a string in this code names. Compiled libraries open files without an audit event."""
-    found = set()
+    found: set[str | None] = set()
     for file, source in sources.revealed(code).items():
         for text in () if "site-packages" in Path(file).parts else _strings(source):
             for path in {Path(text), Path(file).parent / text}:
