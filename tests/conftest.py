@@ -14,6 +14,7 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "DVC_ROOT"):
     os.environ.pop(name, None)
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
+LONG_FILES = ("test_pipeline.py", "test_gpu_check.py")
 
 
 def made_once(factory, name, make):
@@ -91,4 +92,4 @@ def fresh(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The tests that run whole pipelines go first, so that no process is left with a long one at the end."""
-    items.sort(key=lambda item: "finished" not in item.fixturenames)
+    items.sort(key=lambda item: "finished" not in item.fixturenames and item.path.name not in LONG_FILES)

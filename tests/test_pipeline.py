@@ -236,6 +236,7 @@ def test_the_json_example_runs_on_a_real_model(tmp_path):
 
 
 def test_a_sweep_shares_sft_and_ranks_on_validation(workspace):
+    workspace.set(grpo__start="sft", audit__enabled=False)
     before = workspace.weights(), (workspace / "params.yaml").read_text()
     output = workspace.rewardline("sweep", "--grid", "rewards.format.weight=0.2", "--seeds", "1,2")
     assert "±" in output.partition("experiments")[2] and "sft 1/" not in output and "evaluate cot" not in output

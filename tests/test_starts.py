@@ -47,7 +47,7 @@ def test_a_stage_that_is_off_says_so(finished):
 def test_sft_on_own_answers_beside_grpo_from_the_base_model(able):
     able.set(sft__source="sampled", sft__sampling__max_new_tokens=32, sft__learning_rate=1e-4)
     able.set(grpo__start="sft", evaluate__grpo_base=True)
-    output = able.rewardline("run")
+    output = able.rewardline("run", "--no-promote")
     assert "of the model's own answers" in output and "GRPO from the base model" in output
     assert "grpo_base 2/2" in output and "grpo_base: running" in output
     figures = able.json("reports/metrics.json")

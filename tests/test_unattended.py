@@ -99,6 +99,7 @@ def test_each_way_of_dying_resumes_to_the_same_bytes(workspace):
 
 
 def test_a_failure_shows_in_mlflow_and_is_not_retried(workspace):
+    workspace.set(grpo__start="sft", audit__enabled=False)
     output = workspace.rewardline("run", "--set", "grpo.max_new_tokens=9000", ok=False)
     assert output.count("grpo: running") == 1 and "Lower grpo.max_new_tokens" in output and "Traceback" not in output
     failed = workspace.runs()[-1]
@@ -257,7 +258,7 @@ def test_a_team_shares_results_through_an_outage(workspace, postgres, tmp_path, 
     (workspace / "keys.py").write_text(keys := "JUDGE = 'open sesame'\n")
     (workspace / "telling.py").write_text(TELLING)
     (workspace / "words.txt").write_text("Judged with")
-    workspace.set(grpo__seed=5, **{"rewards.telling.py:telling": 0.0})
+    workspace.set(grpo__seed=5, grpo__start="sft", audit__enabled=False, **{"rewards.telling.py:telling": 0.0})
     printed = workspace.dvc("repro")
     assert "The record is kept" in printed
     servers.env |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -321,6 +322,7 @@ def test_two_hosts_make_one_process_s_update_and_a_dead_rank_ends_the_job(worksp
         audit__enabled=False,
         scoring__workers=1,
         grpo__max_steps=2,
+        grpo__start="sft",
         grpo__max_new_tokens=100,
     )
     workspace.set(runtime__precision="fp32", sft__max_samples=64, sft__epochs=4.0)
